@@ -1,0 +1,288 @@
+"""Scores a model on benchmarks by the paper's protocol, or grades saved responses.
+
+python eval.py --model runs/mine/model --bench aime24 math500 mine_test.jsonl --out runs/mine/eval
+torchrun --nproc_per_node=4 eval.py --model Qwen/Qwen2.5-Math-1.5B     # the paper's six benchmarks
+python eval.py --responses saved.jsonl --out DIR                       # rows of {response, answer}
+"""
+
+import json
+import math
+import random
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+import data
+import rewards
+import rollout
+from data import Chat, Columns, Row
+from rewards import REWARDS, Checker, format_reward, last_box, type_reward
+from rollout import DEVICE, RANK, WORLD, Policy, Sampler, Shared, Weights, gather
+from run_folder import check_folder, json_lines, lock, model_reader, parse_flags, run_command, say, write
+
+BENCHMARKS = {
+    "aime24": "HuggingFaceH4/aime_2024:default:train",
+    "aime25": "math-ai/aime25:default:test",
+    "amc": "AI-MO/aimo-validation-amc:default:train",
+    "amc23": "math-ai/amc23:default:test",
+    "math500": "HuggingFaceH4/MATH-500:default:test",
+    "mmlu_pro": "TIGER-Lab/MMLU-Pro:default:test",
+    "mmlu_pro_validation": "TIGER-Lab/MMLU-Pro:default:validation",
+    "gpqa": "Idavidrein/gpqa:gpqa_diamond:train",
+    "olympiadbench": "Hothan/OlympiadBench:OE_TO_maths_en_COMP:train",
+    "minerva": "math-ai/minervamath:default:test",
+    "gsm8k": "openai/gsm8k:main:test",
+}
+IN_DISTRIBUTION = ["math500", "aime24", "aime25", "amc"]  # Table 2's average
+PAPER = [*IN_DISTRIBUTION, "mmlu_pro", "gpqa"]
+TEMPERATURE = 0.6  # section 4
+GPQA_ACCESS = (
+    "GPQA is gated: accept its terms at https://huggingface.co/datasets/Idavidrein/gpqa, then `hf auth login`."
+)
+
+
+@dataclass
+class Settings(Shared):
+    model: str | None = None  # a folder or a Hub id
+    bench: list[str] = field(default_factory=list)  # names, files, NAME=FILE or Hub ids; the paper's six if none
+    responses: str | None = None  # grade this file's rows of {response, answer} instead, with no model
+    out: str = "runs/eval"  # gets results.json and graded.jsonl
+    reward: str | None = None  # whose system prompt to use: the one that the model was trained with, or base
+    k: int | None = None  # responses per problem: 32 for AIME and AMC, 1 for the rest
+    temperature: float = TEMPERATURE  # 0 is greedy
+    limit: int | None = None  # score only this many problems of each benchmark, drawn at random
+
+
+class Benchmark(NamedTuple):
+    name: str
+    rows: list[Row]
+    k: int
+
+    def subset(self, limit: int | None) -> "Benchmark":
+        """Always the same problems. Not the first ones, since benchmarks are often sorted by subject."""
+        chosen = random.Random(0).sample(range(len(self.rows)), min(len(self.rows), limit or len(self.rows)))
+        return self._replace(rows=[self.rows[i] for i in sorted(chosen)])
+
+
+def load_benchmarks(specs: list[str], columns: Columns, seed: int, chat: Chat, context: int) -> list[Benchmark]:
+    """Loads them all before any slow work, so that one that is missing is known at once."""
+    benchmarks: dict[str, Benchmark] = {}
+    for spec in specs:
+        name, named, source = spec.partition("=")
+        if not named or Path(spec).exists():
+            known = [name for name, hub in BENCHMARKS.items() if spec in (name, hub, hub.split(":")[0])]
+            name = known[0] if known else Path(spec).stem if Path(spec).exists() else spec
+            source = BENCHMARKS[name] if known else spec
+        if name in benchmarks:
+            sys.exit(f"--bench has two benchmarks called {name}. Name them: NAME=FILE.")
+        if source.isidentifier() and not Path(source).exists():
+            sys.exit(f"--bench {spec} is neither a file nor one of {', '.join(BENCHMARKS)}.")
+        notes, names = Counter[str](), Columns() if source in BENCHMARKS.values() else columns
+        try:
+            rows = [row for row, _ in data.read_rows(source, "test", names, notes, seed)]
+        except SystemExit:
+            if source != BENCHMARKS["gpqa"]:
+                raise
+            say(f"Skipping gpqa, which could not be loaded. {GPQA_ACCESS}")
+            continue
+        for row in rows:
+            if chat.overhead + len(row.problem.encode()) >= context <= len(chat.prompt_ids(row.problem)):
+                sys.exit(f"{row.id}: the problem is longer than the context of {context} tokens. See --context.")
+        if notes:
+            say(f"{name}: {data.summary(notes)}")
+        benchmarks[name] = Benchmark(name, rows, 32 if name.lower().startswith(("aime", "amc")) else 1)
+    return list(benchmarks.values())
+
+
+def graded_line(problem: int, row: Row, response: str, verdict: bool | None) -> dict[str, Any]:
+    return {
+        "problem": problem,
+        "id": row.id,
+        "response": response,
+        "answer": row.answer,
+        "boxed": last_box(response),
+        "correct": bool(verdict),
+        "killed": verdict is None,
+        "format": format_reward(response) / REWARDS["format"].high,
+        "type": type_reward(response, row.type) if row.type else None,
+    }
+
+
+def run_benchmark(sampler: Sampler, bench: Benchmark, temperature: float) -> list[dict[str, Any]]:
+    """A graded line per response, in the order of the problems. The engine must be awake."""
+    chat = sampler.chat
+    problems = [(chat.prompt_ids(row.problem), row.answer, f"{i} {row.problem}") for i, row in enumerate(bench.rows)]
+    samples = sampler.sample(problems, bench.k, temperature)
+    bar = tqdm(samples, bench.name, math.ceil(len(problems) / WORLD), leave=False, disable=RANK > 0, delay=5)
+    pending = [  # without the token ids, which would take gigabytes on a large benchmark
+        (i, text, verdict, {"cut_off": sampled.tokens[-1] not in chat.stop_ids, "tokens": len(sampled.tokens)})
+        for i, responses in bar
+        for sampled, text, verdict in responses
+    ]
+    lines = [graded_line(i, bench.rows[i], text, verdict.result()) | more for i, text, verdict, more in pending]
+    return sorted((line for share in gather(lines) for line in share), key=lambda line: line["problem"])
+
+
+def pass_at(k: int, n: int, correct: int) -> float:
+    """The chance that k of n responses, drawn without replacement, include a correct one (Chen et al., 2021)."""
+    return 1 - math.comb(n - correct, k) / math.comb(n, k)
+
+
+def scores(lines: list[dict[str, Any]]) -> dict[str, Any]:
+    """Every score runs from 0 to 1. The standard error is over problems."""
+    problems: dict[int, list[bool]] = {}
+    for line in lines:
+        problems.setdefault(line["problem"], []).append(line["correct"])
+    means, k = [fmean(verdicts) for verdicts in problems.values()], min(map(len, problems.values()))
+    ks = sorted({k, *(2**i for i in range(k.bit_length()))})
+    result = {
+        "problems": len(problems),
+        "k": k,
+        "accuracy": fmean(means),  # avg@k
+        "stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
+        "pass_at": {str(j): fmean(pass_at(j, len(v), sum(v)) for v in problems.values()) for j in ks},
+        "checks_killed": sum(line["killed"] for line in lines),
+    }
+    for key in ("cut_off", "format", "type", "tokens"):
+        values = [line[key] for line in lines if line.get(key) is not None]
+        result[key] = fmean(values) if values else None
+    return result
+
+
+def quick(sampler: Sampler, weights: Weights, benchmarks: list[Benchmark], limit: int) -> dict[str, Any]:
+    """The metrics of an evaluation during training: a few problems of each benchmark, at one response each."""
+    sampler.sync(weights)
+    subsets = [bench.subset(limit) for bench in benchmarks]
+    together = Benchmark("evaluating", [row for bench in subsets for row in bench.rows], 1)  # one long tail, not six
+    lines = iter(run_benchmark(sampler, together, TEMPERATURE))
+    sampler.engine.sleep()
+    table = {bench.name: scores([next(lines) for _ in bench.rows]) for bench in subsets}
+    metrics = {f"eval_accuracy/{name}": result["accuracy"] for name, result in table.items()}
+    for key in ("accuracy", "format", "type"):
+        values = [result[key] for result in table.values() if result[key] is not None]
+        metrics[f"eval_{key}"] = fmean(values) if values else None
+    return metrics
+
+
+def overlaps(benchmarks: list[Benchmark], training: Iterable[Row]) -> list[int]:
+    """For each benchmark, how many training problems it holds too, letter case and white space aside."""
+
+    def key(row: Row) -> str:
+        return "".join(row.problem.partition("\n\n(A) ")[0].lower().split())  # options are shuffled
+
+    counts = Counter(hash(key(row)) for row in training) if benchmarks else Counter()
+    return [sum(counts[each] for each in {hash(key(row)) for row in bench.rows}) for bench in benchmarks]
+
+
+def report(out: Path, graded: dict[str, list[dict[str, Any]]], settings: dict[str, Any]) -> None:
+    """Writes results.json and graded.jsonl, and prints the table."""
+    if RANK:
+        return
+    table = {name: scores(lines) for name, lines in graded.items()}
+    results: dict[str, Any] = {"settings": settings, "benchmarks": table}
+    if table.keys() >= set(IN_DISTRIBUTION):
+        results["in_distribution_average"] = fmean(table[name]["accuracy"] for name in IN_DISTRIBUTION)
+    write(out / "graded.jsonl", json_lines({"benchmark": name} | line for name in graded for line in graded[name]))
+    write(out / "results.json", json.dumps(results, indent=2))
+
+    width = max(map(len, ["benchmark", *table]))
+    headings = ("problems", "k", "avg@k", "std err", "pass@k", "cut off", "format", "type", "killed")
+    say("benchmark".ljust(width) + "".join(f"{heading:>9}" for heading in headings))
+    for name, s in table.items():
+        shares = (s["accuracy"], s["stderr"], s["pass_at"][str(s["k"])], s["cut_off"], s["format"], s["type"])
+        cells = (s["problems"], s["k"], *("-" if x is None else f"{x:.1%}" for x in shares), s["checks_killed"])
+        say(name.ljust(width) + "".join(f"{cell:>9}" for cell in cells))
+    if "in_distribution_average" in results:
+        say(f"In-distribution average: {results['in_distribution_average']:.1%}")
+
+
+def evaluate(
+    sampler: Sampler,
+    weights: Callable[[], Weights],
+    version: str,
+    benchmarks: list[Benchmark],
+    temperature: float,
+    out: Path,
+) -> None:
+    """Runs the benchmarks that out/scored does not hold for this `version` of the weights, and reports them all."""
+    cfg, graded, awake = sampler.cfg, {}, False
+    settings = {name: getattr(cfg, name) for name in ("engine", "dtype", "rope_theta", "context", "max_new_tokens")}
+    settings |= {"seed": cfg.seed, "temperature": temperature, "reward": sampler.config.sls_reward, "weights": version}
+    source = [Path(str(module.__file__)) for module in (data, rewards, rollout)] + [Path(__file__)]
+    (out / "scored").mkdir(parents=True, exist_ok=True)
+    for bench in benchmarks:
+        key = data.digest([json.dumps([settings, bench.rows, bench.k]), sampler.chat.fingerprint(), *source])
+        path = out / "scored" / f"{key}.jsonl"
+        if gather(path.exists())[0]:
+            say(f"{bench.name} was already scored with these settings.")
+        else:
+            if not awake:
+                sampler.sync(weights())
+            lines, awake = run_benchmark(sampler, bench, temperature), True
+            if RANK == 0:
+                write(path, json_lines(lines))
+        graded[bench.name] = [] if RANK else [json.loads(line) for line in path.read_text().splitlines()]
+    if awake:
+        sampler.engine.sleep()
+    report(out, graded, {"model": getattr(cfg, "model", None)} | settings)
+
+
+def grade_file(path: str, cfg: Settings, checker: Checker) -> list[dict[str, Any]]:
+    """Rows with the same problem column, where there is one, count as one problem's k responses."""
+    names, pending = (cfg.solution_column or "response").lower(), []
+    problems: dict[Any, int] = {}
+    for n, record in data.records(path, "test", (names,)):
+        answer = data.text(cfg.pick("answer", record))
+        if names not in record or not answer:
+            sys.exit(f"{path}: line {n} needs a {names} and an answer. See --solution_column and --answer_column.")
+        label = data.text(cfg.pick("type", record))
+        row, response = Row(f"{Path(path).name}:{n}", "", answer, "", label), data.text(record[names])
+        key = (data.text(record.get("benchmark")), data.text(cfg.pick("problem", record)) or n)
+        pending.append((problems.setdefault(key, len(problems)), row, response, checker.check(response, answer)))
+    if not pending:
+        sys.exit(f"{path} has no rows.")
+    return [graded_line(i, row, response, verdict.result()) for i, row, response, verdict in pending]
+
+
+def main(argv: list[str] | None = None) -> None:
+    cfg = Settings(**parse_flags(Settings, __doc__, argv))
+    if bool(cfg.model) == bool(cfg.responses):
+        sys.exit("Give either --model or --responses. See --help.")
+    if cfg.k == 0 or cfg.limit == 0:
+        sys.exit("--k and --limit must be at least 1.")
+    out, checker = Path(cfg.out), Checker()
+    if RANK == 0:
+        if any((out / name).exists() for name in ("results.json", "graded.jsonl")):
+            check_folder(out, "scored")
+        claim = lock(out)  # noqa: F841  (held until we return)
+        (out / "scored").mkdir(exist_ok=True)
+    if cfg.responses:
+        if Path(cfg.responses).resolve() == (out / "graded.jsonl").resolve():
+            sys.exit(f"--out {out} would overwrite --responses. Choose another folder.")
+        report(out, {Path(cfg.responses).stem: grade_file(cfg.responses, cfg, checker)}, {"responses": cfg.responses})
+    elif cfg.model:
+        config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
+        benchmarks = load_benchmarks(cfg.bench or PAPER, cfg, cfg.seed, chat, config.max_position_embeddings)
+        benchmarks = [bench.subset(cfg.limit)._replace(k=cfg.k or bench.k) for bench in benchmarks]
+        read = model_reader(cfg.model, config, cfg.seed)
+        files = [] if cfg.model == "tiny" else rollout.weight_files(cfg.model)
+        version = data.digest(f"{file.resolve()} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in files)
+
+        def weights() -> Weights:
+            for name, p in Policy(config).named_parameters():
+                yield name, read(name, p.shape, 0, len(p)).to(DEVICE, config.dtype)
+
+        rollout.start_ranks()
+        evaluate(Sampler(config, chat, checker, cfg), weights, gather(version)[0], benchmarks, cfg.temperature, out)
+        gather(None)
+    checker.close()
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,608 @@
+"""SLS: post-training that mixes SFT and GRPO for each prompt, by the model's learning state on it.
+
+    loss  = mean over prompts of (1 - alpha) * SFT + alpha * RL             Eq. 4
+    alpha = min(1, lam * (e^M - 1) * D / D_max)                             Eq. 5
+
+M is the share of a prompt's G rollouts that are correct, and D the standard deviation of their rewards.
+
+    torchrun --nproc_per_node=4 sls.py                       # the paper's run; without a GPU, the demo
+    python sls.py --model M --data mine.jsonl --out runs/mine
+
+Where we depart from the paper (Yang et al., 2026; docs/method.md has the reasons):
+- rho is taken per token, as in GRPO, where Eq. 14 prints a ratio of whole sequences.
+- The format reward's maximum is 2.0, as Eq. 7 adds up, where section 3.1 says 2.1.
+- Prompts that pass the filter queue up, so that every step has a full batch.
+- The gradient's norm is clipped at 1.
+"""
+
+import importlib.util
+import inspect
+import math
+import random
+import re
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from tqdm import tqdm
+
+import data
+import eval as evaluation
+import rollout
+import run_folder
+from rewards import REWARDS, Checker, core_reward, exact, normalised_core
+from rollout import CUDA, DEVICE, RANK, WORLD, Policy, Sampler, Sequence, Weights, gather, on_device
+from run_folder import RunFolder, say
+
+# ---- Settings: every field is a flag, as are those of rollout.Shared -------------------------------------
+
+
+@dataclass
+class Settings(rollout.Shared):
+    preset: Literal["paper", "demo"] = "paper"  # demo if there is no GPU, --model or --data
+    model: str = "Qwen/Qwen2.5-Math-1.5B"  # a folder, a Hub id, or tiny for the built-in one
+    data: list[str] = field(default_factory=list)  # files, folders, Hub ids or builtin:easy|hard, easiest first
+    rows: list[int] = field(default_factory=list)  # how many to draw from each source; all if not given
+    paper_filters: bool = False  # keep only the rows with a trace that passes Appendix A's four filters
+    mix: Literal["uniform", "random", "curriculum"] = "uniform"  # how the sources share an epoch (Table 6)
+    out: str = ""  # the run's folder: runs/PRESET. Running the same command again resumes
+    reward: str = "base"  # base, format or type (Appendix C)
+    alpha: str = "sls"  # sls (Eq. 5), or Table 4's mastery, dispersion, random or a constant from 0 to 1
+    lam: float = 2.0  # lambda in Eq. 5
+    tau_low: float = 0.0  # Eq. 17, for a core reward that leaves [0, 1]: below this is not mastered
+    tau_high: float = 1.0  # and from this up is mastered
+    ratio: Literal["token", "sequence"] = "token"  # rho for each token, or its geometric mean (GSPO)
+    clip_low: float | None = None  # rho is clipped at 1 - clip_low: 0.2, or 3e-4 for the sequence ratio
+    clip_high: float | None = None  # and at 1 + clip_high: 0.2, or 4e-4
+    group_size: int = 4  # G, the rollouts per prompt
+    temperature: float = 1.0  # of the rollouts
+    batch_size: int = 32  # prompts per step, over all ranks
+    rollout_batch: int = 0  # prompts per round of sampling, over all ranks; 0 is twice the batch size
+    lr: float = 5e-6  # AdamW's, constant
+    grad_clip: float = 1.0  # the largest norm of a step's gradient
+    epochs: int = 1  # passes over the data
+    steps: int | None = None  # end early, after this many; raise it later to go on
+    token_budget: int = 0  # tokens per micro-batch; 0 is 8,192 on a GPU and 768 on a CPU
+    activation_gb: float | None = None  # recompute activations beyond this: half of the memory that is free
+    bench: list[str] = field(default_factory=list)  # scored in full at the end, as by eval.py --bench
+    eval_every: int = 100  # steps between quick evaluations of those benchmarks; 0 for none
+    eval_problems: int = 100  # how many problems of each a quick evaluation takes, at one response each
+    save_every: int = 0  # in steps, besides the timer
+    save_minutes: float = 20.0  # the timer
+    resume_anyway: bool = False  # resume although the source code has changed
+    log_tokens: bool = False  # write token ids into samples.jsonl
+    wandb: str | None = None  # also send the metrics to this Weights & Biases project
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": dict(data=[data.GSM8K, data.OPENR1], rows=[2_000, 30_000], paper_filters=True, bench=evaluation.PAPER),
+    "demo": dict(
+        model="tiny", data=["builtin:easy"], bench=["builtin:easy"], max_new_tokens=64, lr=2e-3, epochs=3,
+        token_budget=8192, eval_problems=300,
+    ),
+}  # fmt: skip
+FREE = {  # the settings that may differ when a run resumes. The data is compared by its rows
+    "out", "data", "steps", "engine", "engine_memory", "token_budget", "activation_gb", "bench", "eval_every",
+    "eval_problems", "save_every", "save_minutes", "resume_anyway", "log_tokens", "wandb",
+}  # fmt: skip
+MAX_GAP = 0.1  # nats per token between the engine and the trainer. Rounding in bf16 stays well under it
+
+
+# ---- Plain data ------------------------------------------------------------------------------------------
+
+
+@dataclass
+class Group:
+    """A prompt, its demonstration and its G rollouts."""
+
+    id: str
+    position: int  # in the run's stream of prompts
+    sampled_at: int  # the steps that were done by then
+    prompt: list[int]
+    demo: list[int]  # empty if the row has none
+    responses: list[list[int]] = field(default_factory=list)
+    logps: list[list[float]] = field(default_factory=list)  # under the policy that sampled them
+    core: list[float] = field(default_factory=list)  # r, Eq. 6
+    rewards: list[float] = field(default_factory=list)  # R, Eq. 11
+    alpha: float | None = None  # the weight that it was trained with
+
+
+class Term(NamedTuple):
+    """A summand of one step's loss."""
+
+    kind: Literal["sft", "rl"]
+    sequences: list[Sequence]
+    loss: Callable[..., Tensor]  # from each sequence's token log-probs to an already weighted scalar
+
+
+@dataclass
+class State:
+    """All that a run needs to resume, besides its tensors. A method may change any field from `queue` on."""
+
+    epoch_size: int
+    step: int = 0
+    prompts: int = 0  # sampled so far
+    demonstrations: int = 0  # trained on so far
+    round_metrics: dict[str, float] = field(default_factory=dict)  # of the latest sampling
+    queue: list[Group] = field(default_factory=list)  # waiting for a step
+    filtered: list[Group] = field(default_factory=list)  # dropped, and not yet logged
+    buffer: list[Group] = field(default_factory=list)  # for a method to keep groups in; SLS keeps none
+    G: int = 0  # the rollouts to sample for each prompt from now on
+    lr: float = 0.0
+    optimizer_from: int = 0  # Adam starts afresh after this step
+
+
+Steps = Iterator[tuple[list[Group], list[Term]]]  # for each optimizer step, its prompts and its loss
+Method = Callable[[list[Group], State, Any, bool], Steps]  # (a round's groups, state, cfg, no data is left)
+
+
+# ---- The sample learning state (section 3.1) -------------------------------------------------------------
+
+
+def mastery(group: Group, cfg: Settings) -> float:
+    """M, Eq. 2 and 16."""
+    return fmean(normalised_core(r, cfg.tau_low, cfg.tau_high) for r in group.core)
+
+
+def dispersion(group: Group) -> float:
+    """D, Eq. 3 and 12: divided by G, not G - 1, and exactly 0 when the rewards are equal."""
+    return statistics.pstdev(group.rewards)
+
+
+def max_dispersion(G: int, R_min: float, R_max: float) -> float:
+    """D_max, Eq. 18: half of the rollouts at each end of the range."""
+    return (R_max - R_min) * math.sqrt(math.ceil(G / 2) * math.floor(G / 2)) / G
+
+
+# ---- SFT and RL, fused by it (section 3.2 and Appendix E) ------------------------------------------------
+
+
+def fusion_weight(group: Group, cfg: Settings) -> float:
+    """alpha: Eq. 5, or one of Table 4's ablations."""
+    if not group.demo:
+        return 1.0
+    reward = REWARDS[cfg.reward]
+    M, D = mastery(group, cfg), dispersion(group)
+    D_max = max_dispersion(len(group.rewards), reward.R_min, reward.R_max)
+    match cfg.alpha:
+        case "sls":
+            return min(1.0, cfg.lam * math.expm1(M) * D / D_max)
+        case "mastery":
+            return min(1.0, cfg.lam * math.expm1(M))
+        case "dispersion":
+            return min(1.0, cfg.lam * D / D_max)
+        case "random":
+            return random.Random(f"alpha {cfg.seed} {group.position}").random()
+    return float(cfg.alpha)
+
+
+def advantages(group: Group) -> list[float]:
+    """A, Eq. 15."""
+    mean, D = statistics.mean(group.rewards), dispersion(group)
+    return [(R - mean) / D if exact(R - mean) else 0.0 for R in group.rewards]
+
+
+def sft_terms(group: Group, weight: float) -> list[Term]:
+    """weight * Eq. 9. A sequence with no weight makes no term, so it is never run."""
+    if not weight or not group.demo:
+        return []
+    return [Term("sft", [Sequence(group.prompt, group.demo)], lambda logp: -weight * logp.mean())]
+
+
+def log_ratio(logp: Tensor, old_logp: list[float], cfg: Settings) -> Tensor:
+    """log rho for each token, Eq. 14."""
+    log_rho = logp - on_device(old_logp, torch.float32)
+    return log_rho.mean().expand_as(logp) if cfg.ratio == "sequence" else log_rho
+
+
+def rl_terms(group: Group, weighted_advantages: list[float], cfg: Settings) -> list[Term]:
+    """The summands of Eq. 13, one per rollout. Each A comes already multiplied by its positive weight."""
+    low, high = (0.2, 0.2) if cfg.ratio == "token" else (3e-4, 4e-4)
+    low, high = low if cfg.clip_low is None else cfg.clip_low, high if cfg.clip_high is None else cfg.clip_high
+
+    def term(response: list[int], old_logp: list[float], A: float) -> Term:
+        def loss(logp: Tensor) -> Tensor:
+            rho = log_ratio(logp, old_logp, cfg).exp()
+            return -torch.minimum(rho * A, rho.clamp(1 - low, 1 + high) * A).mean()
+
+        return Term("rl", [Sequence(group.prompt, response, cfg.temperature)], loss)
+
+    return [term(*each) for each in zip(group.responses, group.logps, weighted_advantages, strict=True) if each[2]]
+
+
+def batches(
+    groups: list[Group], state: State, cfg: Settings, last: bool, keep: Callable[[Group], bool] = lambda _: True
+) -> Iterator[list[Group]]:
+    """Queues the groups that pass `keep`, and takes full batches. Only the data's last batch may be short."""
+    for group in groups:
+        (state.queue if keep(group) else state.filtered).append(group)
+    while len(state.queue) >= cfg.batch_size or (last and state.queue):
+        batch, state.queue = state.queue[: cfg.batch_size], state.queue[cfg.batch_size :]
+        yield batch
+
+
+def sls(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
+    """Eq. 4, on the prompts that have something left to learn."""
+    R_max = REWARDS[cfg.reward].R_max
+    for batch in batches(groups, state, cfg, last, keep=lambda group: min(group.rewards) < R_max):
+        terms, B, G = [], len(batch), cfg.group_size
+        for group in batch:
+            alpha = group.alpha = fusion_weight(group, cfg)
+            terms += sft_terms(group, (1 - alpha) / B)
+            terms += rl_terms(group, [alpha / (B * G) * A for A in advantages(group)], cfg)
+        yield batch, terms
+
+
+# ---- The trainer: FSDP2 ----------------------------------------------------------------------------------
+
+FILLER = Term("sft", [Sequence([0], [0])], lambda logp: 0 * logp.sum())  # keeps an idle rank in the collectives
+
+
+def shard(config: Any, cfg: Settings) -> Policy:
+    """An empty policy, with fp32 parameters split by rows over the ranks: updates of 5e-6 would vanish in bf16."""
+    policy = Policy(config)
+    mesh = init_device_mesh(DEVICE.type, (WORLD,))
+    precision = MixedPrecisionPolicy(config.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in (*policy.model.layers, policy):  # the root takes the embeddings and the head, tied or not
+        fully_shard(module, mesh=mesh, mp_policy=precision)
+    policy.to_empty(device=DEVICE).reset_rope()
+
+    state_bytes = 16 * sum(p.numel() for p in policy.parameters()) / WORLD  # weights, gradients, two moments
+    room = (rollout.device_bytes() - state_bytes) / 2 if cfg.activation_gb is None else cfg.activation_gb * 1e9
+    values = config.num_hidden_layers * (12 * config.hidden_size + 4 * config.intermediate_size)  # kept per token
+    policy.kept_tokens = int(room / (values * config.dtype.itemsize))
+    return policy
+
+
+def full_weights(policy: Any, dtype: torch.dtype) -> Weights:
+    """Gathers one tensor at a time, so that no rank holds the whole model. All ranks must run it to its end."""
+    for name, p in policy.named_parameters():
+        yield name, p.detach().to(dtype).full_tensor()
+
+
+def backward(policy: Policy, terms: list[Term], budget: int) -> dict[str, float]:
+    """Adds the gradient of the sum of the terms. How they are split over ranks and micro-batches cannot change it."""
+    sums = {name: torch.zeros((), device=DEVICE) for name in ("sft", "rl", "clipped")}
+    for indices in rollout.micro_batches([term.sequences for term in terms], budget):
+        mine = [terms[i] for i in indices] or [FILLER]
+        logps = iter(rollout.score(policy, [sequence for term in mine for sequence in term.sequences]))
+        losses = []
+        for term in mine:
+            own = [next(logps) for _ in term.sequences]
+            for logp in own if term.kind == "rl" else ():  # a clipped token is one that gets no gradient
+                logp.register_hook(lambda grad: sums.update(clipped=sums["clipped"] + (grad == 0).sum()))
+            losses.append(term.loss(*own))
+            sums[term.kind] += losses[-1].detach()
+        (torch.stack(losses).sum() * WORLD).backward()  # FSDP averages over ranks, and we want the sum
+    totals = torch.stack(list(sums.values()))
+    dist.all_reduce(totals)
+    sft, rl, clipped = totals.tolist()
+    rl_tokens = sum(len(s.completion) for term in terms if term.kind == "rl" for s in term.sequences)
+    return {"loss": sft + rl, "sft_loss": sft, "rl_loss": rl, "clipped": clipped / max(1, rl_tokens)}
+
+
+def update(policy: Policy, optimizer: Any, terms: list[Term], state: State, cfg: Settings) -> dict[str, float]:
+    """One optimizer step."""
+    metrics = backward(policy, terms, cfg.token_budget)
+    norm: Any = torch.nn.utils.clip_grad_norm_(policy.parameters(), cfg.grad_clip, foreach=True)
+    metrics["grad_norm"] = norm.full_tensor().item()
+    if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+        sys.exit(
+            f"Step {state.step + 1} has a loss or gradient that is not finite, and was not applied. Try a lower --lr."
+        )
+    if state.step == state.optimizer_from:
+        optimizer.state.clear()
+    optimizer.param_groups[0]["lr"] = state.lr
+    optimizer.step()
+    optimizer.zero_grad()
+    state.step += 1
+    state.demonstrations += sum(term.kind == "sft" for term in terms)
+    return metrics
+
+
+@torch.no_grad()
+def rescore(policy: Any, sequences: list[Sequence], budget: int) -> list[list[float]]:
+    """The trainer's log-probs of these sequences, on every rank."""
+    found: dict[int, Tensor] = {}
+    for indices in rollout.micro_batches([[sequence] for sequence in sequences], budget):
+        logps = rollout.score(policy, [sequences[i] for i in indices] or FILLER.sequences)
+        found |= dict(zip(indices, logps, strict=False))
+    policy.reshard()  # with no backward pass, the root would stay gathered
+    shares = gather({i: logp.tolist() for i, logp in found.items()})
+    return [logp for _, logp in sorted(item for share in shares for item in share.items())]
+
+
+# ---- A round of sampling ---------------------------------------------------------------------------------
+
+
+class Meter(Counter[str]):
+    """What has added up since the last line of metrics.jsonl."""
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.update({f"time_{phase}": time.perf_counter() - start})  # type: ignore[dict-item]
+
+
+def sample_round(
+    policy: Policy, sampler: Sampler, rows: list[data.Row], state: State, cfg: Settings, meter: Meter
+) -> list[Group]:
+    """Each rank samples and grades its share of the rows. Every rank returns all the groups."""
+    chat, reward = sampler.chat, REWARDS[cfg.reward]
+    groups = [
+        Group(row.id, position, state.step, chat.prompt_ids(row.problem), chat.demo_ids(row.solution))
+        for position, row in enumerate(rows, state.prompts)
+    ]
+    if not state.G:
+        return groups
+    with meter.timing("sync"):
+        sampler.sync(full_weights(policy, sampler.config.dtype))
+    with meter.timing("sample"):
+        problems = [(g.prompt, row.answer, str(g.position)) for g, row in zip(groups, rows, strict=True)]
+        share = list(sampler.sample(problems, state.G, cfg.temperature))
+        sampler.engine.sleep()
+    with meter.timing("grade"):  # only what did not overlap with sampling
+        graded = [
+            (i, r.rollout, r.verdict.result(), reward.auxiliary(r.text, rows[i].type))
+            for i, responses in share
+            for r in responses
+        ]
+    start = time.perf_counter()
+    shares = gather(graded)
+    meter.update(time_wait=fmean(gather(time.perf_counter() - start)))  # type: ignore[call-overload]
+    for i, sampled, verdict, auxiliary in (each for share in shares for each in share):
+        group, r = groups[i], core_reward(bool(verdict))
+        group.responses.append(sampled.tokens)
+        group.logps.append(sampled.logps)
+        group.core.append(r)
+        group.rewards.append(exact(r + auxiliary))  # Eq. 11
+        meter.update(
+            rollouts=1,
+            tokens_generated=len(sampled.tokens),
+            checks_killed=verdict is None,
+            core_reward=r,
+            auxiliary_reward=auxiliary,
+            reward=r + auxiliary,
+            length=len(sampled.tokens),
+            cut_off=sampled.tokens[-1] not in chat.stop_ids,
+            entropy=-fmean(sampled.logps),  # an unbiased estimate of each token's term in Eq. 19
+        )  # type: ignore[call-overload]
+    with meter.timing("check"):
+        state.round_metrics["logprob_gap"] = check_engine(policy, groups, cfg)
+    return groups
+
+
+def check_engine(policy: Policy, groups: list[Group], cfg: Settings) -> float:
+    """The mean gap between the engine's log-probs and the trainer's, on a fresh rollout from each rank."""
+    chosen = {(i, max(range(len(g.logps)), key=lambda j: len(g.logps[j]))) for i, g in enumerate(groups[:WORLD])}
+    if cfg.ratio == "sequence":  # its clip is narrower than the engine's rounding, so the trainer gives rho's base
+        chosen |= {(i, j) for i, g in enumerate(groups) if dispersion(g) for j in range(len(g.logps))}
+    sequences = [Sequence(groups[i].prompt, groups[i].responses[j], cfg.temperature) for i, j in sorted(chosen)]
+    gaps: list[float] = []
+    for (i, j), logps in zip(sorted(chosen), rescore(policy, sequences, cfg.token_budget), strict=True):
+        gaps += (abs(ours - theirs) for ours, theirs in zip(logps, groups[i].logps[j], strict=True))
+        if cfg.ratio == "sequence":
+            groups[i].logps[j] = logps
+    if not (gap := fmean(gaps)) <= MAX_GAP:
+        sys.exit(
+            f"The {cfg.engine} engine's log-probs are {gap:.3f} from the trainer's: they do not run the same model."
+        )
+    return gap
+
+
+# ---- Logs ------------------------------------------------------------------------------------------------
+
+
+def learning_state(group: Group, step: int | None, cfg: Settings) -> dict[str, Any]:
+    """A line of samples.jsonl."""
+    line = {"id": group.id, "sampled_at": group.sampled_at, "step": step, "core": group.core, "rewards": group.rewards}
+    M, D = (mastery(group, cfg), dispersion(group)) if group.core else (None, None)
+    tokens = {"prompt_ids": group.prompt, "demo_ids": group.demo or None, "response_ids": group.responses}
+    return line | {"M": M, "D": D, "alpha": group.alpha} | (tokens if cfg.log_tokens else {})
+
+
+def readable(group: Group, row: data.Row, chat: data.Chat) -> dict[str, Any]:
+    """A line of rollouts.jsonl."""
+    line = {"id": row.id, "sampled_at": group.sampled_at, "problem": row.problem, "answer": row.answer}
+    return line | {"responses": [chat.decode(response) for response in group.responses], "rewards": group.rewards}
+
+
+def step_metrics(samples: list[dict[str, Any]], state: State, meter: Meter) -> dict[str, Any]:
+    """alpha, M and D are over the step's prompts. Rewards and lengths are over all that was last sampled."""
+    if meter["rollouts"]:
+        for name in ("core_reward", "auxiliary_reward", "reward", "entropy", "length", "cut_off"):
+            state.round_metrics[name] = meter[name] / meter["rollouts"]
+        state.round_metrics["filtered"] = meter["filtered"] / meter["prompts"]
+    line: dict[str, Any] = {"step": state.step, "prompts": state.prompts, "demonstrations": state.demonstrations}
+    for name in ("alpha", "M", "D"):
+        values = [sample[name] for sample in samples if sample[name] is not None]
+        line[name] = fmean(values) if values else None
+    phases = [f"time_{phase}" for phase in ("sync", "sample", "grade", "wait", "check", "train", "eval", "save")]
+    return line | state.round_metrics | {name: meter[name] for name in ("tokens_generated", "checks_killed", *phases)}
+
+
+# ---- The loop --------------------------------------------------------------------------------------------
+
+
+def train(cfg: Settings, method: Method = sls, needs_demos: bool | None = None) -> None:
+    """Sample a round, grade it, let the method weigh it, update; log, evaluate and save along the way."""
+    checker = Checker()
+    config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
+    needs_demos = not re.fullmatch(r"1(\.0*)?", cfg.alpha) if needs_demos is None else needs_demos
+    rows, benchmarks, data_hash = load_data(cfg, chat, checker, needs_demos)
+    sources = {Path(inspect.getfile(code)).resolve() for code in (sls, method, rollout, data, Checker)}
+    folder = RunFolder(cfg, FREE, sorted(sources, key=lambda path: path.name), data_hash)
+    read_model = run_folder.model_reader(cfg.model, config, cfg.seed)
+
+    rollout.start_ranks()
+    policy, sampler = shard(config, cfg), Sampler(config, chat, checker, cfg)
+    optimizer = torch.optim.AdamW(policy.parameters(), cfg.lr, weight_decay=0.0, fused=True)
+    if saved := folder.resume(policy, optimizer):
+        state = State(**saved | {key: [Group(**g) for g in saved[key]] for key in ("queue", "filtered", "buffer")})
+        say(f"Resuming after step {state.step}.")
+    else:
+        state = State(len(rows), G=cfg.group_size, lr=cfg.lr)
+        run_folder.fill(policy.named_parameters(), read_model)
+    total, limit = cfg.epochs * len(rows), math.inf if cfg.steps is None else cfg.steps
+    meter, started = Meter(), (state.step, state.prompts)
+
+    def weights() -> Weights:
+        return full_weights(policy, config.dtype)
+
+    def quick_eval() -> dict[str, Any]:
+        with meter.timing("eval"):
+            result = evaluation.quick(sampler, weights(), benchmarks, cfg.eval_problems)
+        return result
+
+    def save() -> None:
+        with meter.timing("save"):
+            run_folder.save_model(folder.path / "model", weights(), config, chat.tokenizer)
+            folder.save(policy, optimizer, vars(state))
+
+    def log_filtered() -> None:
+        meter.update(filtered=len(state.filtered))
+        folder.log("samples.jsonl", [learning_state(group, None, cfg) for group in state.filtered])
+        state.filtered = []
+
+    def steps() -> Steps:
+        """The method's steps. A resumed run first trains on what is queued."""
+        yield from method([], state, cfg, state.prompts == total)
+        while state.prompts < total:
+            if folder.overdue():  # many rounds can pass without a step, if the filter drops them
+                save()
+            size = min(cfg.rollout_batch, len(rows) - state.prompts % len(rows))  # a round stays in its epoch
+            chosen = [rows[state.prompts + i] for i in range(size)]
+            groups = sample_round(policy, sampler, chosen, state, cfg, meter)
+            state.prompts += size
+            meter.update(prompts=size)
+            folder.log("rollouts.jsonl", [readable(g, row, chat) for g, row in zip(groups[:2], chosen) if g.core])
+            yield from method(groups, state, cfg, state.prompts == total)
+            log_filtered()
+
+    watching = bool(benchmarks and cfg.eval_every)
+    before = {"eval_accuracy_before": quick_eval()["eval_accuracy"]} if watching and not state.step else {}
+    if before:
+        say(f"step 0: held-out accuracy {before['eval_accuracy_before']:.1%}")
+    meter.clear()
+    bar = tqdm(total=total, initial=state.prompts, unit=" prompts", disable=RANK > 0, smoothing=0.05,
+               mininterval=0.2 if sys.stderr.isatty() else 30)  # fmt: skip
+    clock = time.perf_counter()
+    for batch, terms in steps() if state.step < limit else ():
+        with meter.timing("train"):
+            losses = update(policy, optimizer, terms, state, cfg)
+        evaluated = quick_eval() if watching and state.step % cfg.eval_every == 0 else {}
+
+        log_filtered()
+        samples = [learning_state(group, state.step, cfg) for group in batch]
+        seconds, clock = time.perf_counter() - clock, time.perf_counter()
+        line = step_metrics(samples, state, meter) | losses | evaluated | before
+        line |= {"seconds": seconds, "wait_share": line["time_wait"] / seconds}
+        folder.log("samples.jsonl", samples)
+        folder.log("metrics.jsonl", [line])
+        show_progress(bar, line, max(state.prompts, int(total * state.step / limit)))
+        meter.clear()
+        before = {}
+
+        if state.step >= limit:
+            break
+        if (cfg.save_every and state.step % cfg.save_every == 0) or folder.overdue():
+            save()
+    bar.close()
+
+    if (state.step, state.prompts) != started:
+        if watching and state.step % cfg.eval_every:
+            folder.amend_metrics(quick_eval())
+        save()
+    if benchmarks:
+        version = f"{gather(folder.config['run_id'])[0]} step {state.step}"
+        evaluation.evaluate(sampler, weights, version, benchmarks, evaluation.TEMPERATURE, folder.path / "benchmarks")
+    more = " Raise --steps to go on." if state.prompts < total or state.queue else ""
+    say(f"The run is finished after {state.step:,} steps, and its model is in {folder.path / 'model'}.{more}")
+    folder.close()
+    checker.close()
+    gather(None)
+
+
+def show_progress(bar: Any, line: dict[str, Any], done: int) -> None:
+    shown = {name: f"{line[name]:.3f}" for name in ("alpha", "core_reward", "loss") if line.get(name) is not None}
+    bar.set_postfix({"step": line["step"]} | shown, refresh=False)
+    bar.update(done - bar.n)
+    if "eval_accuracy" in line:
+        rest = "".join(f", {name} {value}" for name, value in shown.items())
+        say(f"step {line['step']}: held-out accuracy {line['eval_accuracy']:.1%}{rest}")
+
+
+def load_data(
+    cfg: Settings, chat: data.Chat, checker: Checker, needs_demos: bool
+) -> tuple[data.TrainingSet, list[evaluation.Benchmark], str]:
+    """The training set, the benchmarks and a hash of the rows. Prints the start-up summary."""
+    say(f"Model   {cfg.model}: context {cfg.context:,}, RoPE theta {cfg.rope_theta:,.0f}, {cfg.dtype}")
+    say(f"Run     {cfg.out}: {WORLD} x {DEVICE.type}, {cfg.engine} engine, reward {cfg.reward}, lr {cfg.lr:g}")
+    say(
+        f"Rounds  {cfg.rollout_batch} prompts x {cfg.group_size} rollouts of up to {cfg.max_new_tokens:,} tokens, {cfg.batch_size} prompts a step"
+    )
+    benchmarks = evaluation.load_benchmarks(cfg.bench, cfg, cfg.seed, chat, cfg.context)
+    recipe = data.Recipe(cfg.reward, cfg.context, cfg.max_new_tokens, cfg.paper_filters)
+    paths = [data.cached(source, cfg, recipe, chat, checker) for source in cfg.data]
+    rows = data.TrainingSet(paths, cfg.rows, cfg.mix, cfg.seed)
+    for source, path, drawn in zip(cfg.data, paths, rows.offsets, strict=True):
+        say(f"Data    {source}: {len(drawn):,} rows, from {path.with_suffix('.notes').read_text()}")
+    if needs_demos and not any(row.solution for row in rows):
+        sys.exit("No row of --data has a usable demonstration. See --solution_column, or train by RL alone: --alpha 1.")
+    for bench, shared in zip(benchmarks, evaluation.overlaps(benchmarks, rows), strict=True):
+        say(f"Bench   {bench.name}: {len(bench.rows):,} problems; {shared:,} training problems are among them")
+    return rows, benchmarks, data.digest([chat.fingerprint(), *paths])
+
+
+def configure(flags: dict[str, Any], defaults: dict[str, Any] | None = None, kind: type[Settings] = Settings) -> Any:
+    """The settings: the flags, over a method's own defaults, over the preset."""
+    if "preset" not in flags and not CUDA and not flags.keys() & {"model", "data"}:
+        say("No GPU, --model or --data: running the demo preset.")
+        flags = flags | {"preset": "demo"}
+    preset = PRESETS[flags.get("preset", "paper")]
+    if "data" in flags:  # the user's own data brings no benchmark with it
+        preset = {key: value for key, value in preset.items() if key not in ("rows", "paper_filters", "bench")}
+    cfg = kind(**preset | (defaults or {}) | flags)
+    cfg.out = cfg.out or f"runs/{cfg.preset}"
+    cfg.rollout_batch = cfg.rollout_batch or 2 * cfg.batch_size
+    cfg.token_budget = cfg.token_budget or (8192 if CUDA else 768)
+
+    constant = re.fullmatch(r"0?\.\d+|0\.?|1(\.0*)?", cfg.alpha)
+    for right, message in (
+        (constant or cfg.alpha in ALPHA_RULES, f"--alpha must be from 0 to 1, or one of {', '.join(ALPHA_RULES)}."),
+        (cfg.group_size >= 2, "--group_size must be at least 2: one rollout has no dispersion and no advantage."),
+        (cfg.tau_low < cfg.tau_high, "--tau_low must be below --tau_high."),
+        (cfg.seed < 2**32, "--seed must be below 2^32."),
+        (cfg.data, "--data needs at least one file or Hub id."),
+        (len(cfg.rows) in (0, len(cfg.data)) and all(cfg.rows), "--rows needs a positive number for each source."),
+        (not cfg.wandb or importlib.util.find_spec("wandb"), "--wandb needs `pip install wandb`."),
+        *((getattr(cfg, name) != 0, f"--{name} must be above 0.") for name in POSITIVE),
+    ):
+        if not right:
+            sys.exit(message)
+    return cfg
+
+
+ALPHA_RULES = ("sls", "mastery", "dispersion", "random")
+POSITIVE = ("batch_size", "temperature", "epochs", "steps", "grad_clip", "eval_problems")
+
+
+def main() -> None:
+    train(configure(run_folder.parse_flags(Settings, __doc__)))
+
+
+if __name__ == "__main__":
+    run_folder.run_command(main)
