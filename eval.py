@@ -10,7 +10,7 @@ import math
 import random
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
@@ -204,7 +204,7 @@ def report(out: Path, graded: dict[str, list[dict[str, Any]]], settings: dict[st
 
 def evaluate(
     sampler: Sampler,
-    weights: Callable[[], Weights],
+    weights: Weights,
     version: str,
     benchmarks: list[Benchmark],
     temperature: float,
@@ -223,7 +223,7 @@ def evaluate(
             say(f"{bench.name} was already scored with these settings.")
         else:
             if not awake:
-                sampler.sync(weights())
+                sampler.sync(weights)
             lines, awake = run_benchmark(sampler, bench, temperature), True
             if RANK == 0:
                 write(path, json_lines(lines))
@@ -231,6 +231,12 @@ def evaluate(
     if awake:
         sampler.engine.sleep()
     report(out, graded, {"model": getattr(cfg, "model", None)} | settings)
+
+
+def stored_weights(model: str, config: Any, seed: int) -> Weights:
+    read = model_reader(model, config, seed)
+    for name, p in Policy(config).named_parameters():
+        yield name, read(name, p.shape, 0, len(p)).to(DEVICE, config.dtype)
 
 
 def grade_file(path: str, cfg: Settings, checker: Checker) -> list[dict[str, Any]]:
@@ -270,16 +276,11 @@ def main(argv: list[str] | None = None) -> None:
         config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
         benchmarks = load_benchmarks(cfg.bench or PAPER, cfg, cfg.seed, chat, config.max_position_embeddings)
         benchmarks = [bench.subset(cfg.limit)._replace(k=cfg.k or bench.k) for bench in benchmarks]
-        read = model_reader(cfg.model, config, cfg.seed)
         files = [] if cfg.model == "tiny" else rollout.weight_files(cfg.model)
         version = data.digest(f"{file.resolve()} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in files)
-
-        def weights() -> Weights:
-            for name, p in Policy(config).named_parameters():
-                yield name, read(name, p.shape, 0, len(p)).to(DEVICE, config.dtype)
-
         rollout.start_ranks()
-        evaluate(Sampler(config, chat, checker, cfg), weights, gather(version)[0], benchmarks, cfg.temperature, out)
+        sampler, weights = Sampler(config, chat, checker, cfg), stored_weights(cfg.model, config, cfg.seed)
+        evaluate(sampler, weights, gather(version)[0], benchmarks, cfg.temperature, out)
         gather(None)
     checker.close()
 

@@ -54,6 +54,7 @@ RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 LOCAL_RANK, LOCAL_WORLD = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda", LOCAL_RANK) if CUDA else torch.device("cpu")
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors: far fewer page faults
 
 
 def start_ranks() -> None:
@@ -232,27 +233,35 @@ class Pack:
     def __init__(self, sequences: list[list[int]]) -> None:
         nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> its place among the T tokens
         self.paths = []  # for each sequence, the places of its tokens
+        calls: dict[tuple[int, int], list[list[int]]] = {}  # paths by (queries, keys): equals share a kernel call
         for tokens in sequences:
-            node = -1
-            self.paths.append([node := nodes.setdefault((node, token), len(nodes)) for token in tokens])
-        distinct = sorted({path[-1]: path for path in self.paths}.values(), key=len)
-        spread = np.concatenate(distinct)
-        _, first = np.unique(spread, return_index=True)
-        self.tokens = on_device([token for _, token in nodes])  # [T]
-        self.positions = on_device(np.concatenate([np.arange(len(path)) for path in distinct])[first])  # [T]
-        self.spread, self.first = on_device(spread), on_device(first)  # tree to whole sequences, and back
-        self.lengths = Counter(map(len, distinct))  # sequences of one length share a kernel call
+            node, known = -1, len(nodes)
+            path = [node := nodes.setdefault((node, token), len(nodes)) for token in tokens]
+            self.paths.append(path)
+            if new := len(nodes) - known:
+                # Attention is plain and causal over the whole sequence, which suits flash kernels. On a CPU, a
+                # short branch off a long prompt is worth a small mask, so as not to repeat the prompt's queries.
+                branch = not CUDA and new <= 256 and len(path) - new >= max(32, new / 2)
+                calls.setdefault((new if branch else len(path), len(path)), []).append(path)
+        self.calls = [(len(paths), *shape) for shape, paths in calls.items()]
+        queries = np.concatenate([path[-n:] for (n, _), paths in calls.items() for path in paths])
+        positions = np.concatenate([np.tile(np.arange(end - n, end), count) for count, n, end in self.calls])
+        _, first = np.unique(queries, return_index=True)  # for each of the T tokens, a query that stands for it
+        self.tokens, self.positions = on_device([token for _, token in nodes]), on_device(positions[first])  # [T]
+        self.queries, self.first = on_device(queries), on_device(first)
+        self.keys = on_device(np.concatenate([path for paths in calls.values() for path in paths]))
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Plain causal attention on each whole sequence. q, k and v are [T, heads, d]."""
-        if CUDA and q.dtype == torch.float32:  # the only fused kernel for fp32 wants as many keys as queries
+        """Gathers q, k and v, each [T, heads, d], back into sequences, so that none sees another."""
+        if CUDA and q.dtype == torch.float32:  # the only fused kernel for fp32 wants as many key heads as query heads
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        sizes = [length * count for length, count in self.lengths.items()]
-        parts = zip(*(x.index_select(0, self.spread).split(sizes) for x in (q, k, v)), strict=True)
-        outputs = []
-        for length, qkv in zip(self.lengths, parts, strict=True):
-            q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in qkv)
-            output = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape != k.shape)
+        qs = q.index_select(0, self.queries).split([count * n for count, n, _ in self.calls])
+        ks, vs = (x.index_select(0, self.keys).split([count * end for count, _, end in self.calls]) for x in (k, v))
+        outputs, grouped = [], q.shape != k.shape
+        for (count, n, end), *qkv in zip(self.calls, qs, ks, vs, strict=True):
+            q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in qkv)
+            mask = None if n == end else q.new_full((n, end), -torch.inf).triu_(end - n + 1)
+            output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.first)
 
@@ -382,7 +391,7 @@ class TorchEngine:
 
     MAX_ROWS = 256  # rollouts decoded together
     STRETCH = 64  # tokens decoded between two resizings of the cache
-    PREFILL = 8192  # tokens in one prefill
+    PREFILL = 8192 if CUDA else 4096  # tokens in one prefill
 
     def __init__(self, config: Any, memory: float) -> None:
         self.config, self.policy = config, Policy(config)

@@ -74,8 +74,10 @@ class Settings(rollout.Shared):
     grad_clip: float = 1.0  # the largest norm of a step's gradient
     epochs: int = 1  # passes over the data
     steps: int | None = None  # end early, after this many; raise it later to go on
-    token_budget: int = 0  # tokens per micro-batch; 0 is 8,192 on a GPU and 768 on a CPU
-    activation_gb: float | None = None  # recompute activations beyond this: half of the memory that is free
+    token_budget: int = 0  # tokens per micro-batch; 0 is 8,192 on a GPU and 1,024 on a CPU
+    activation_gb: float | None = (
+        None  # recompute activations beyond this: half of a GPU's free memory; little on a CPU
+    )
     bench: list[str] = field(default_factory=list)  # scored in full at the end, as by eval.py --bench
     eval_every: int = 100  # steps between quick evaluations of those benchmarks; 0 for none
     eval_problems: int = 100  # how many problems of each a quick evaluation takes, at one response each
@@ -260,7 +262,9 @@ def shard(config: Any, cfg: Settings) -> Policy:
     policy.to_empty(device=DEVICE).reset_rope()
 
     state_bytes = 16 * sum(p.numel() for p in policy.parameters()) / WORLD  # weights, gradients, two moments
-    room = (rollout.device_bytes() - state_bytes) / 2 if cfg.activation_gb is None else cfg.activation_gb * 1e9
+    # On a CPU, touching fresh memory costs about as much as recomputing, so only small models keep activations.
+    room = (rollout.device_bytes() - state_bytes) / 2 if CUDA else 0.6e9 - state_bytes / 4
+    room = room if cfg.activation_gb is None else cfg.activation_gb * 1e9
     values = config.num_hidden_layers * (12 * config.hidden_size + 4 * config.intermediate_size)  # kept per token
     policy.kept_tokens = int(room / (values * config.dtype.itemsize))
     return policy
@@ -528,7 +532,7 @@ def train(cfg: Settings, method: Method = sls, needs_demos: bool | None = None) 
         save()
     if benchmarks:
         version = f"{gather(folder.config['run_id'])[0]} step {state.step}"
-        evaluation.evaluate(sampler, weights, version, benchmarks, evaluation.TEMPERATURE, folder.path / "benchmarks")
+        evaluation.evaluate(sampler, weights(), version, benchmarks, evaluation.TEMPERATURE, folder.path / "benchmarks")
     more = " Raise --steps to go on." if state.prompts < total or state.queue else ""
     say(f"The run is finished after {state.step:,} steps, and its model is in {folder.path / 'model'}.{more}")
     folder.close()
@@ -578,7 +582,7 @@ def configure(flags: dict[str, Any], defaults: dict[str, Any] | None = None, kin
     cfg = kind(**preset | (defaults or {}) | flags)
     cfg.out = cfg.out or f"runs/{cfg.preset}"
     cfg.rollout_batch = cfg.rollout_batch or 2 * cfg.batch_size
-    cfg.token_budget = cfg.token_budget or (8192 if CUDA else 768)
+    cfg.token_budget = cfg.token_budget or (8192 if CUDA else 1024)
 
     constant = re.fullmatch(r"0?\.\d+|0\.?|1(\.0*)?", cfg.alpha)
     for right, message in (

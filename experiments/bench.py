@@ -1,0 +1,185 @@
+"""Times one step of ours and one of TRL's, in turn, on the same model, prompts, lengths, precision and cores.
+
+python -m experiments.bench                      # workloads A to E; needs `pip install trl`
+python -m experiments.bench --workloads B --device cuda      # the 1.5B shape in bf16
+
+Each timing is a process of its own, and is kept in --out: run the command again to go on, or delete a file to redo it.
+"""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any, Literal, NamedTuple
+
+import torch
+import transformers
+
+import data
+import eval as evaluation
+import rollout
+import sls
+from experiments.random_models import save_rigged
+from rewards import Checker
+from run_folder import json_lines, parse_flags, run_command
+
+
+class Workload(NamedTuple):
+    peers: tuple[str, ...] = ("plain", "tuned")
+    shape: str = "smollm2"  # of a rigged random model; "" is the real one
+    mean_length: float = 64
+    late: float = 0  # see save_rigged
+    max_new_tokens: int = 192
+    prompts: int = 8
+    G: int = 4
+    padding: int = 0  # other problems put before each one, to lengthen it
+    alpha: str = "sls"
+
+
+WORKLOADS = {
+    "A": Workload(shape=""),
+    "B": Workload(),
+    "C": Workload(("stock",), alpha="1"),
+    "D": Workload(shape="narrow", mean_length=2200, late=7000, max_new_tokens=4000),
+    "E": Workload(("generate",), shape="", G=8),
+    "long_prompts": Workload(shape="narrow", padding=16),
+    "G16": Workload(prompts=2, G=16),
+    "straggler": Workload(shape="narrow", mean_length=200, max_new_tokens=4000),
+    "qwen3": Workload(shape="qwen3-cut"),
+}
+
+
+@dataclass
+class Settings:
+    workloads: list[str] = field(default_factory=lambda: list("ABCDE"))  # also long_prompts, G16, straggler, qwen3
+    repeats: int = 3  # timings of each side, each on other prompts
+    device: Literal["cpu", "cuda"] = "cpu"  # cuda: bf16, and the random model has Qwen2.5-Math-1.5B's shape
+    engine: Literal["torch", "vllm"] = "torch"  # for both sides; TRL's counterpart of torch is `generate`
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for A and E; the random models take its tokenizer
+    data: str = data.GSM8K  # the prompts
+    micro_batch: int = 1  # TRL's, in sequences
+    out: str = "runs/bench"  # holds the random models and the timings
+    worker: list[str] = field(default_factory=list)  # WORKLOAD SIDE REPEAT: take one timing, in this process
+
+
+def time_training(cfg: sls.Settings, warm_up: list[data.Row], rows: list[data.Row]) -> dict[str, Any]:
+    """The second of two steps through sls.train. The first warms up, as the peer does."""
+
+    def whole_rounds(groups: list[sls.Group], state: sls.State, cfg: sls.Settings, last: bool) -> sls.Steps:
+        return sls.sls(groups, state, cfg, last=True)  # nothing waits in the queue, so a step pays for all it sampled
+
+    for path, part in zip(cfg.data, (warm_up, rows), strict=True):
+        Path(path).write_text(json_lines(row._asdict() for row in part))
+    sls.train(cfg, whole_rounds)
+    line = json.loads((Path(cfg.out) / "metrics.jsonl").read_text().splitlines()[1])
+    phases = {name.removeprefix("time_"): value for name, value in line.items() if name.startswith("time_")}
+    return {"seconds": line["seconds"], "tokens": line["tokens_generated"]} | phases
+
+
+def time_evaluation(cfg: sls.Settings, rows: list[data.Row]) -> dict[str, Any]:
+    """What eval.py does between loading the model and writing its files."""
+    config, chat = rollout.open_model(cfg.model, "base", cfg)
+    rollout.start_ranks()
+    sampler = rollout.Sampler(config, chat, Checker(), cfg)
+    sampler.sync(evaluation.stored_weights(cfg.model, config, cfg.seed))
+    start = time.perf_counter()
+    lines = evaluation.run_benchmark(sampler, evaluation.Benchmark("E", rows, cfg.group_size), evaluation.TEMPERATURE)
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, "sample": seconds, "tokens": sum(line["tokens"] for line in lines)}
+
+
+def take_timing(bench: Settings, name: str, side: str, repeat: int) -> dict[str, Any]:
+    work, scratch = WORKLOADS[name], Path(bench.out) / "scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    source = data.prepare(bench.data, data.Columns(), data.Recipe("base"), None, Checker(), Counter())
+    pool = [next(source) for _ in range((repeat + 2) * work.prompts + work.padding)]
+    rows = []
+    for i, row in enumerate(pool[: len(pool) - work.padding]):
+        problem = " ".join(other.problem for other in pool[i : i + work.padding + 1][::-1])
+        solution = row.solution.rpartition("\\boxed")[0] + "\\boxed{1}"
+        rows.append(row._replace(problem=problem, answer="1", solution=solution) if work.shape else row)
+    warm_up, rows = rows[: work.prompts], rows[-work.prompts :]
+
+    sizes = dict(batch_size=work.prompts, rollout_batch=work.prompts, group_size=work.G)
+    files = dict(data=[f"{scratch}/warm_up.jsonl", f"{scratch}/timed.jsonl"], mix="curriculum", out=f"{scratch}/run")
+    rest = dict(max_new_tokens=work.max_new_tokens, alpha=work.alpha, seed=repeat, engine=bench.engine)
+    cfg = sls.configure({"model": str(model_of(bench, work)), **sizes, **files, **rest})
+    if side == "ours":
+        result = time_evaluation(cfg, rows) if "generate" in work.peers else time_training(cfg, warm_up, rows)
+    else:
+        from experiments import trl_peer
+
+        if side == "generate":
+            result = trl_peer.time_generate(cfg, rows)
+        else:
+            result = trl_peer.time_trl(side, cfg, rows, bench.micro_batch)
+    peak = (
+        torch.cuda.max_memory_allocated() if rollout.CUDA else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    )
+    return result | {"peak_gb": peak / 1e9}
+
+
+def model_of(bench: Settings, work: Workload) -> str | Path:
+    """The real model's name, or the folder of a random one, which is built on first use."""
+    if not work.shape:
+        return bench.model
+    shape = "qwen2.5-1.5b" if bench.device == "cuda" else work.shape
+    folder = Path(bench.out) / f"{shape}-{work.mean_length:g}"
+    if not (folder / "tokenizer_config.json").exists():
+        save_rigged(folder, shape, transformers.AutoTokenizer.from_pretrained(bench.model), work.mean_length, work.late)
+    return folder
+
+
+def report(name: str, timings: dict[str, list[dict[str, Any]]]) -> None:
+    for side, runs in timings.items():
+        typical = {key: median(run[key] for run in runs) for key in runs[0]}
+        seconds, tokens, peak = (typical.pop(key) for key in ("seconds", "tokens", "peak_gb"))
+        ratios = [run["seconds"] / ours["seconds"] for run, ours in zip(runs, timings["ours"], strict=True)]
+        ratio = "" if side == "ours" else f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        phases = ", ".join(f"{phase} {spent:.2f}" for phase, spent in typical.items() if spent >= 0.005)
+        print(f"| {name} | {side} | {seconds:.1f} | {ratio} | {tokens:,.0f} | {peak:.2f} | {phases} |", flush=True)
+
+
+def main() -> None:
+    bench = Settings(**parse_flags(Settings, __doc__))
+    out = Path(bench.out)
+    if bench.worker:
+        name, side, repeat = bench.worker
+        (out / f"{'-'.join(bench.worker)}.json").write_text(json.dumps(take_timing(bench, name, side, int(repeat))))
+        return
+    if unknown := set(bench.workloads) - WORKLOADS.keys():
+        sys.exit(f"--workloads {unknown.pop()} is not one of {', '.join(WORKLOADS)}.")
+    if bench.device == "cuda" and not rollout.CUDA:
+        sys.exit("--device cuda needs a GPU.")
+    out /= f"{bench.device}-{bench.engine}-{bench.micro_batch}"
+    out.mkdir(parents=True, exist_ok=True)
+    bench.out = str(out)
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if bench.device == "cpu" else {})
+    print("| Workload | Side | Seconds | Our speed-up | Tokens | Peak GB | Phases |\n|---|---|---|---|---|---|---|")
+    for name in bench.workloads:
+        model_of(bench, WORKLOADS[name])
+        timings: dict[str, list[dict[str, Any]]] = {side: [] for side in ("ours", *WORKLOADS[name].peers)}
+        for repeat in map(str, range(bench.repeats)):
+            for side, runs in timings.items():
+                path = out / f"{name}-{side}-{repeat}.json"
+                command = [sys.executable, "-m", "experiments.bench", *sys.argv[1:], "--out", bench.out, "--worker"]
+                if not path.exists():
+                    done = subprocess.run(
+                        [*command, name, side, repeat], env=environment, capture_output=True, text=True
+                    )
+                    if done.returncode:
+                        sys.exit(f"{name}, {side} failed:\n{done.stderr}")
+                runs.append(json.loads(path.read_text()))
+        report(name, timings)
+
+
+if __name__ == "__main__":
+    run_command(main)
