@@ -160,12 +160,16 @@ def json_records(file: TextIO) -> Iterator[Record]:
 def table_records(file: TextIO, header: tuple[str, ...]) -> Iterator[Record]:
     """CSV or TSV. The header is the first line that has one of the `header` names beside another name."""
     csv.field_size_limit(2**31 - 1)  # the default is shorter than a long trace
-    for skipped, line in enumerate(islice(file, 100), 1):  # noqa: B007
+    skipped = 0
+    for line in islice(file, 100):
+        skipped += 1
         splits = {d: [name.strip().lower() for name in next(csv.reader([line], delimiter=d))] for d in ",;\t|"}
         found = [d for d, names in splits.items() if set(header) & set(names) and sum(map(bool, names)) > 1]
         if found:
             break
     else:
+        if not skipped:
+            return
         raise ValueError(f"no header row with a {header[0]} column and an answer column. See --problem_column.")
     names = splits[found[0]]
     if repeated := [name for name in names if name and names.count(name) > 1]:
@@ -443,6 +447,7 @@ class TrainingSet:
     """Prepared rows, left on disk and read by their position in the run. The order is a function of the seed."""
 
     def __init__(self, paths: list[Path], limits: list[int], mix: str, seed: int) -> None:
+        self.paths = paths
         self.files = [open(path, "rb") for path in paths]  # noqa: SIM115
         self.offsets = []  # for each source, where its rows start
         for file, limit in zip(self.files, limits or [sys.maxsize] * len(paths), strict=True):
@@ -460,6 +465,10 @@ class TrainingSet:
     def read(self, source: int, offset: int) -> Row:
         self.files[source].seek(offset)
         return Row(*json.loads(self.files[source].readline()))
+
+    def round(self, position: int, size: int) -> list[Row]:
+        """The next rows of the run. A round stays within its epoch, so it holds no prompt twice."""
+        return [self[position + i] for i in range(min(size, len(self) - position % len(self)))]
 
     def __getitem__(self, position: int) -> Row:
         epoch, index = divmod(position, len(self))

@@ -24,7 +24,7 @@ import rollout
 from data import Chat, Columns, Row
 from rewards import REWARDS, Checker, format_reward, last_box, type_reward
 from rollout import DEVICE, RANK, WORLD, Policy, Sampler, Shared, Weights, gather
-from run_folder import check_folder, json_lines, lock, model_reader, parse_flags, run_command, say, write
+from run_folder import json_lines, lock, model_reader, parse_flags, run_command, say, write
 
 BENCHMARKS = {
     "aime24": "HuggingFaceH4/aime_2024:default:train",
@@ -70,7 +70,7 @@ class Benchmark(NamedTuple):
         return self._replace(rows=[self.rows[i] for i in sorted(chosen)])
 
 
-def load_benchmarks(specs: list[str], columns: Columns, seed: int, chat: Chat, context: int) -> list[Benchmark]:
+def load_benchmarks(specs: list[str], cfg: Shared, chat: Chat) -> list[Benchmark]:
     """Loads them all before any slow work, so that one that is missing is known at once."""
     benchmarks: dict[str, Benchmark] = {}
     for spec in specs:
@@ -83,17 +83,17 @@ def load_benchmarks(specs: list[str], columns: Columns, seed: int, chat: Chat, c
             sys.exit(f"--bench has two benchmarks called {name}. Name them: NAME=FILE.")
         if source.isidentifier() and not Path(source).exists():
             sys.exit(f"--bench {spec} is neither a file nor one of {', '.join(BENCHMARKS)}.")
-        notes, names = Counter[str](), Columns() if source in BENCHMARKS.values() else columns
+        notes, names = Counter[str](), Columns() if source in BENCHMARKS.values() else cfg
         try:
-            rows = [row for row, _ in data.read_rows(source, "test", names, notes, seed)]
+            rows = [row for row, _ in data.read_rows(source, "test", names, notes, cfg.seed)]
         except SystemExit:
             if source != BENCHMARKS["gpqa"]:
                 raise
             say(f"Skipping gpqa, which could not be loaded. {GPQA_ACCESS}")
             continue
         for row in rows:
-            if chat.overhead + len(row.problem.encode()) >= context <= len(chat.prompt_ids(row.problem)):
-                sys.exit(f"{row.id}: the problem is longer than the context of {context} tokens. See --context.")
+            if chat.overhead + len(row.problem.encode()) >= cfg.context <= len(chat.prompt_ids(row.problem)):
+                sys.exit(f"{row.id}: the problem is longer than the context of {cfg.context} tokens. See --context.")
         if notes:
             say(f"{name}: {data.summary(notes)}")
         benchmarks[name] = Benchmark(name, rows, 32 if name.lower().startswith(("aime", "amc")) else 1)
@@ -239,6 +239,15 @@ def stored_weights(model: str, config: Any, seed: int) -> Weights:
         yield name, read(name, p.shape, 0, len(p)).to(DEVICE, config.dtype)
 
 
+def evaluate_stored(model: str, sampler: Sampler, benchmarks: list[Benchmark], temperature: float, out: Path) -> None:
+    files = [] if model == "tiny" else rollout.weight_files(model)
+    version = data.digest(f"{file.resolve()} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in files)
+    rollout.start_ranks()
+    weights = stored_weights(model, sampler.config, sampler.cfg.seed)
+    evaluate(sampler, weights, gather(version)[0], benchmarks, temperature, out)
+    gather(None)  # no rank leaves while another still needs it
+
+
 def grade_file(path: str, cfg: Settings, checker: Checker) -> list[dict[str, Any]]:
     """Rows with the same problem column, where there is one, count as one problem's k responses."""
     names, pending = (cfg.solution_column or "response").lower(), []
@@ -264,8 +273,8 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit("--k and --limit must be at least 1.")
     out, checker = Path(cfg.out), Checker()
     if RANK == 0:
-        if any((out / name).exists() for name in ("results.json", "graded.jsonl")):
-            check_folder(out, "scored")
+        if not (out / "scored").is_dir() and any((out / name).exists() for name in ("results.json", "graded.jsonl")):
+            sys.exit(f"--out {out} holds results that are not ours. Choose another folder.")
         claim = lock(out)  # noqa: F841  (held until we return)
         (out / "scored").mkdir(exist_ok=True)
     if cfg.responses:
@@ -274,14 +283,9 @@ def main(argv: list[str] | None = None) -> None:
         report(out, {Path(cfg.responses).stem: grade_file(cfg.responses, cfg, checker)}, {"responses": cfg.responses})
     elif cfg.model:
         config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
-        benchmarks = load_benchmarks(cfg.bench or PAPER, cfg, cfg.seed, chat, config.max_position_embeddings)
+        benchmarks = load_benchmarks(cfg.bench or PAPER, cfg, chat)
         benchmarks = [bench.subset(cfg.limit)._replace(k=cfg.k or bench.k) for bench in benchmarks]
-        files = [] if cfg.model == "tiny" else rollout.weight_files(cfg.model)
-        version = data.digest(f"{file.resolve()} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in files)
-        rollout.start_ranks()
-        sampler, weights = Sampler(config, chat, checker, cfg), stored_weights(cfg.model, config, cfg.seed)
-        evaluate(sampler, weights, gather(version)[0], benchmarks, cfg.temperature, out)
-        gather(None)
+        evaluate_stored(cfg.model, Sampler(config, chat, checker, cfg), benchmarks, cfg.temperature, out)
     checker.close()
 
 

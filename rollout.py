@@ -140,7 +140,10 @@ def open_model(name: str, reward: str | None, cfg: Shared) -> tuple[Any, Chat]:
 
 def weight_files(name: str) -> list[Path]:
     """The model's safetensors files, downloaded if need be. Other formats are pickles, which can run code."""
-    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["model*.safetensors*"]))
+    try:
+        folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["model*.safetensors*"]))
+    except Exception as error:
+        sys.exit(f"--model {name} cannot be downloaded: {first_line(error)}")
     index = folder / "model.safetensors.index.json"
     names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
     if missing := [file for file in names if not (folder / file).exists()]:
@@ -393,7 +396,7 @@ class TorchEngine:
     STRETCH = 64  # tokens decoded between two resizings of the cache
     PREFILL = 8192 if CUDA else 4096  # tokens in one prefill
 
-    def __init__(self, config: Any, memory: float) -> None:
+    def __init__(self, config: Any, tokenizer: Any, memory: float) -> None:
         self.config, self.policy = config, Policy(config)
         weight_bytes = sum(p.numel() for p in self.policy.parameters()) * config.dtype.itemsize
         self.cache_tokens = int(memory * device_bytes() - weight_bytes) // cache_bytes_per_token(config)
@@ -525,7 +528,7 @@ class TorchEngine:
 class VllmEngine:
     """vLLM inside this process, one engine per rank. All ranks must build it together."""
 
-    def __init__(self, config: Any, memory: float) -> None:
+    def __init__(self, config: Any, tokenizer: Any, memory: float) -> None:
         for name, value in dict(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="WARNING").items():
             os.environ.setdefault(name, value)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -542,10 +545,10 @@ class VllmEngine:
         precision = torch.get_float32_matmul_precision()
         with tempfile.TemporaryDirectory() as folder:  # vLLM gets our config, RoPE included; sync brings the weights
             config.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
             self.llm = LLM(
                 folder,
                 load_format="dummy",
-                skip_tokenizer_init=True,
                 distributed_executor_backend="external_launcher",
                 dtype=config.dtype,
                 max_model_len=max_length,
@@ -554,7 +557,7 @@ class VllmEngine:
                 **options,
             )
         torch.set_float32_matmul_precision(precision)
-        self.stop_ids, self.asleep = config.eos_token_id, False
+        self.stop_ids, self.can_sleep, self.asleep = config.eos_token_id, CUDA, False
 
     def sync(self, weights: Weights) -> None:
         if self.asleep:
@@ -571,7 +574,7 @@ class VllmEngine:
         return self.llm.apply_model(lambda model: model.get_parameter(name).detach())[0]
 
     def sleep(self) -> None:
-        if CUDA:
+        if self.can_sleep:
             self.llm.sleep(level=2)  # discards the weights and the cache
             self.asleep = True
 
@@ -590,7 +593,7 @@ class VllmEngine:
                 detokenize=False,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
-            engine.add_request(str(i), {"prompt_token_ids": request.prompt}, params)
+            engine.add_request(str(i), {"type": "token", "prompt_token_ids": request.prompt}, params)
         while engine.has_unfinished_requests():
             for result in engine.step():
                 rollouts = [
@@ -622,7 +625,7 @@ class Sampler:
             torch.cuda.empty_cache()  # vLLM allocates outside PyTorch's pool
         if self.engine is None:
             kind = VllmEngine if self.cfg.engine == "vllm" else TorchEngine
-            self.engine = kind(self.config, self.cfg.engine_memory)
+            self.engine = kind(self.config, self.chat.tokenizer, self.cfg.engine_memory)
         # Every step changes this matrix, and vLLM keeps its name and layout.
         probe, sent = f"model.layers.{self.config.num_hidden_layers - 1}.mlp.down_proj.weight", []
 

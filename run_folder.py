@@ -18,10 +18,13 @@ import time
 import traceback
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NoReturn
 
 import torch
@@ -29,13 +32,15 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from tqdm import tqdm
 
-from data import digest, first_line
+from data import Chat, Row, digest, first_line
 from rollout import DEVICE, RANK, WORLD, Weights, gather, weight_files
 
 FORMAT = 1  # of config.json and checkpoint/
 LOGS = ("metrics.jsonl", "samples.jsonl", "rollouts.jsonl")
-SHARD_BYTES = 2**30  # of a file in model/, which is all that rank 0 holds while it saves
+TERMINAL = sys.stderr.isatty()
+SHARD_BYTES = 2**29  # of a file in model/, which is all that rank 0 holds while it saves
 
 # ---- Commands --------------------------------------------------------------------------------------------
 
@@ -76,8 +81,6 @@ def parse_flags(settings: type, description: str | None, argv: list[str] | None 
 
 def say(message: str) -> None:
     if RANK == 0:
-        from tqdm import tqdm
-
         tqdm.write(message)  # above the progress bar
         sys.stdout.flush()
 
@@ -88,7 +91,7 @@ def run_command(main: Callable[[], object]) -> NoReturn:
     def leave(status: int, message: object = "") -> NoReturn:
         sys.stdout.flush()
         if message:
-            print(f"\n{message}" if sys.stderr.isatty() else message, file=sys.stderr, flush=True)
+            print(f"\n{message}" if TERMINAL else message, file=sys.stderr, flush=True)
         os._exit(status)  # an orderly exit would wait for ranks and threads that may never answer
 
     def watch(parent: int) -> None:  # in a thread, since a handler would wait for the main one to leave C code
@@ -232,62 +235,56 @@ def lock(folder: Path) -> Any:
     return file
 
 
-def check_folder(folder: Path, marker: str) -> None:
-    """Refuses a folder that holds files but not the marker that we leave in ours."""
-    ours = {".lock", f"{marker}.partial"}
-    if folder.is_dir() and not (folder / marker).exists() and set(os.listdir(folder)) - ours:
-        sys.exit(f"--out {folder} holds other files. Choose a new or empty folder.")
-
-
 # ---- The run's folder ------------------------------------------------------------------------------------
 
 
 class RunFolder:
     """Rank 0 owns the folder and writes the logs. Every rank writes and reads its own rows of a checkpoint."""
 
-    def __init__(self, cfg: Any, free: set[str], sources: list[Path], data: str) -> None:
+    def __init__(self, cfg: Any, free: set[str], source: list[Any]) -> None:
         """Claims cfg.out, unless that would mix two runs. The settings in `free` may change between launches."""
-        self.path, self.cfg = Path(cfg.out), cfg
-        self.checkpoint = self.path / "checkpoint"
-        self.lines = dict.fromkeys(LOGS, 0)
-        self.saved_at = time.monotonic()
-        self.wandb: Any = None
+        self.path, self.cfg, self.checkpoint = Path(cfg.out), cfg, Path(cfg.out) / "checkpoint"
+        self.lines, self.saved_at = dict.fromkeys(LOGS, 0), time.monotonic()
+        files = sorted({Path(inspect.getfile(code)).resolve() for code in source}, key=lambda path: path.name)
         self.config = dataclasses.asdict(cfg) | {
             "format_version": FORMAT,
-            "source_hash": digest(sources),
-            "data_hash": data,
+            "source_hash": digest(files),
             "commit": git_commit(),
             "versions": {name: version(name) for name in ("torch", "transformers", "vllm", "math-verify")},
             "ranks": WORLD,
             "run_id": f"{time.time_ns():x}",
         }
+        self.old: dict[str, Any] = {}  # the config.json of the run that we resume
         if RANK == 0:
-            check_folder(self.path, "config.json")
+            others = {path.name for path in self.path.glob("*")} - {".lock", "config.json.partial"}
+            if others and not (
+                "config.json" in others and b'"source_hash"' in (self.path / "config.json").read_bytes()
+            ):
+                sys.exit(f"--out {self.path} holds other files. Choose a new or empty folder.")
             self.lock = lock(self.path)
-            if (self.path / "config.json").exists():
+            metrics = self.path / LOGS[0]
+            if self.checkpoint.exists() or (metrics.exists() and metrics.stat().st_size):  # or there is nothing to lose
+                self.old = json.loads((self.path / "config.json").read_text())
                 self.compare(free)
-            write(self.path / "config.json", json.dumps(self.config, indent=2))
 
     def compare(self, free: set[str]) -> None:
-        text = (self.path / "config.json").read_text(errors="replace")
-        if '"source_hash"' not in text:
-            sys.exit(f"--out {self.path} holds other files. Choose a new or empty folder.")
-        old, new, metrics = json.loads(text), self.config, self.path / LOGS[0]
+        old, new = self.old, self.config
         if old["format_version"] > FORMAT:
             sys.exit(f"{self.path} was written by a newer release (format {old['format_version']}). Update this one.")
-        resumable = (self.checkpoint / "state.json").exists()
-        if not resumable and not (self.path / "model").exists() and not (metrics.exists() and metrics.stat().st_size):
-            return  # that launch never took a step, so there is nothing to lose
-        fixed = sorted((old.keys() & {f.name for f in dataclasses.fields(self.cfg)} | {"method"}) - free)
-        changes = [f"--{key} was {old.get(key)}, now {new.get(key)}" for key in fixed if old.get(key) != new.get(key)]
-        if changes or old["data_hash"] != new["data_hash"]:
-            what = "; ".join(changes) or "the rows of --data, or the tokenizer, have changed"
-            sys.exit(f"{self.path} holds another run: {what}. Choose another --out.")
+        fixed = sorted((old.keys() & vars(self.cfg).keys() | {"method"}) - free)
+        if changes := [f"--{k} was {old.get(k)}, now {new.get(k)}" for k in fixed if old.get(k) != new.get(k)]:
+            sys.exit(f"{self.path} holds another run: {'; '.join(changes)}. Choose another --out.")
         if old["source_hash"] != new["source_hash"] and not self.cfg.resume_anyway:
-            sys.exit(
-                f"The training source has changed since {self.path} was saved. Choose another --out, or add --resume_anyway."
-            )
+            sys.exit(f"The source has changed since {self.path} was saved. Choose another --out, or --resume_anyway.")
         new["run_id"] = old["run_id"]
+
+    def begin(self, data_hash: str) -> None:
+        if self.old.get("data_hash", data_hash) != data_hash:
+            sys.exit(
+                f"{self.path} holds another run: the rows of --data or the tokenizer differ. Choose another --out."
+            )
+        if RANK == 0:
+            write(self.path / "config.json", json.dumps(self.config | {"data_hash": data_hash}, indent=2))
 
     def resume(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
         """Loads the checkpoint, if there is one, cuts the logs back to it, and returns the state saved with it."""
@@ -295,6 +292,7 @@ class RunFolder:
         if (self.checkpoint / "state.json").exists():
             saved = json.loads((self.checkpoint / "state.json").read_text())
             self.lines = saved["lines"]
+            say(f"Resuming after step {saved['state']['step']:,}.")
             for p in model.parameters() if saved["adam_step"] else ():
                 step = torch.tensor(float(saved["adam_step"]), device=DEVICE)
                 optimizer.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
@@ -307,29 +305,13 @@ class RunFolder:
                 with open(self.path / name, "a+b") as file:
                     file.seek(0)
                     file.truncate(sum(map(len, islice(file, count))))
-            if self.cfg.wandb:
-                import wandb
-
-                options = dict(id=self.config["run_id"], name=self.path.name, config=self.config, dir=self.path)
-                self.wandb = wandb.init(project=self.cfg.wandb, resume="allow", **options)
-                self.wandb.define_metric("*", step_metric="step")
         return saved and saved["state"]
 
-    def log(self, name: str, rows: list[dict[str, Any]]) -> None:
+    def append(self, name: str, rows: list[dict[str, Any]]) -> None:
         self.lines[name] += len(rows)
         if RANK == 0 and rows:
             with open(self.path / name, "a") as file:
                 file.write(json_lines(rows))
-            if self.wandb and name == LOGS[0]:
-                self.wandb.log({key: value for key, value in rows[0].items() if value is not None})
-
-    def amend_metrics(self, more: dict[str, Any]) -> None:
-        """Adds to the last line: only after a step is logged does the loop learn that it was the last."""
-        if RANK == 0 and self.lines[LOGS[0]]:
-            *lines, last = (self.path / LOGS[0]).read_text().splitlines(keepends=True)
-            write(self.path / LOGS[0], "".join(lines) + json_lines([json.loads(last) | more]))
-            if self.wandb:
-                self.wandb.log({"step": json.loads(last)["step"]} | more)
 
     def overdue(self) -> bool:
         return any(gather(time.monotonic() - self.saved_at > 60 * self.cfg.save_minutes))
@@ -359,10 +341,9 @@ class RunFolder:
                 shutil.rmtree(folder)
 
     def close(self) -> None:
-        if self.wandb:
-            self.wandb.finish()
         if RANK == 0:
             self.lock.close()
+        gather(None)  # no rank leaves while another still needs it
 
 
 def checkpoint_tensors(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, dict[str, Any]]:
@@ -381,3 +362,117 @@ def git_commit() -> str | None:
     if not (here / ".git").exists() or not shutil.which("git"):
         return None
     return subprocess.run(["git", "rev-parse", "HEAD"], cwd=here, capture_output=True, text=True).stdout.strip()
+
+
+# ---- Logs ------------------------------------------------------------------------------------------------
+
+
+class Log:
+    """Turns the loop's groups and steps into the three logs, the progress bar and Weights & Biases."""
+
+    PHASES = ("sync", "sample", "grade", "wait", "check", "train", "eval", "save")
+
+    def __init__(self, folder: RunFolder, state: Any, total_prompts: int) -> None:
+        self.folder, self.state, self.cfg = folder, state, folder.cfg
+        self.sums: dict[str, float] = defaultdict(int)  # since the last line of metrics.jsonl
+        self.rollouts: list[dict[str, float]] = []  # likewise
+        self.first_line: dict[str, Any] = {}
+        self.wandb: Any = None
+        if self.cfg.wandb and RANK == 0:
+            import wandb
+
+            run = dict(id=folder.config["run_id"], name=folder.path.name, config=folder.config, dir=folder.path)
+            self.wandb = wandb.init(project=self.cfg.wandb, resume="allow", **run)
+            self.wandb.define_metric("*", step_metric="step")
+        self.unit = "step" if self.cfg.steps else "prompts"
+        total, done, pause = self.cfg.steps or total_prompts, getattr(state, self.unit), 0.2 if TERMINAL else 30
+        self.bar = tqdm(
+            total=total, initial=done, unit=f" {self.unit}", mininterval=pause, smoothing=0, disable=RANK > 0
+        )
+        self.clock = time.perf_counter()
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.sums[f"time_{phase}"] += time.perf_counter() - start
+
+    def baseline(self, evaluation: dict[str, Any]) -> None:
+        """An evaluation before the first step. It goes into that step's line."""
+        self.first_line = {f"{name}_before": value for name, value in evaluation.items()}
+        say(f"step 0: held-out accuracy {evaluation['eval_accuracy']:.1%}")
+        self.sums.clear()
+        self.clock = time.perf_counter()
+
+    def round(self, groups: list[Any], rows: list[Row], chat: Chat, gap: float, killed: int) -> None:
+        for group in groups:
+            for tokens, logps, r, R in zip(group.responses, group.logps, group.core, group.rewards, strict=True):
+                rewards = {"reward": R, "core_reward": r, "auxiliary_reward": R - r}
+                shape = {"length": len(tokens), "cut_off": tokens[-1] not in chat.stop_ids}
+                self.rollouts.append(rewards | shape | {"entropy": -fmean(logps)})  # estimated from sampled tokens
+        self.state.round_metrics["logprob_gap"] = gap
+        self.sums["prompts"] += len(groups)
+        self.sums["checks_killed"] += killed
+        for group, row in zip(groups[:2], rows, strict=False):
+            line = {"id": row.id, "sampled_at": group.sampled_at, "problem": row.problem, "answer": row.answer}
+            line |= {"responses": list(map(chat.decode, group.responses)), "rewards": group.rewards}
+            self.folder.append("rollouts.jsonl", [line])
+
+    def samples(self, groups: list[Any], step: int | None) -> list[dict[str, Any]]:
+        lines = []
+        for g in groups:
+            line = {"id": g.id, "sampled_at": g.sampled_at, "step": step, "core": g.core, "rewards": g.rewards}
+            line |= {"M": g.M if g.core else None, "D": g.D if g.core else None, "alpha": g.alpha}
+            tokens = {"prompt_ids": g.prompt, "demo_ids": g.demo or None, "response_ids": g.responses}
+            lines.append(line | tokens if self.cfg.log_tokens else line)
+        self.folder.append("samples.jsonl", lines)
+        return lines
+
+    def filtered(self) -> None:
+        self.sums["filtered"] += len(self.samples(self.state.filtered, None))
+        self.state.filtered.clear()
+
+    def step(self, batch: list[Any], terms: list[Any], metrics: dict[str, Any]) -> None:
+        """alpha, M and D are over the step's prompts. Rewards and lengths are over all that was last sampled."""
+        self.filtered()
+        state, sums, samples = self.state, self.sums, self.samples(batch, self.state.step)
+        if self.rollouts:
+            state.round_metrics |= {name: fmean(r[name] for r in self.rollouts) for name in self.rollouts[0]}
+            state.round_metrics["filtered"] = sums["filtered"] / sums["prompts"]
+        line = {"step": state.step, "prompts": state.prompts, "demonstrations": state.demonstrations}
+        for name in ("alpha", "M", "D"):
+            values = [sample[name] for sample in samples if sample[name] is not None]
+            line[name] = fmean(values) if values else None
+        for kind in ("sft", "rl"):  # of the prompts, those that get a gradient of this kind
+            line[f"{kind}_share"] = len({id(t.sequences[0].prompt) for t in terms if t.kind == kind}) / len(batch)
+        line |= state.round_metrics | metrics | self.first_line
+        line |= {"tokens_generated": sum(r["length"] for r in self.rollouts), "checks_killed": sums["checks_killed"]}
+        line |= {f"time_{phase}": sums[f"time_{phase}"] for phase in self.PHASES}
+        line["time_wait"], line["seconds"] = fmean(gather(line["time_wait"])), time.perf_counter() - self.clock
+        line["wait_share"] = line["time_wait"] / line["seconds"]
+        self.clock, self.rollouts, self.first_line = time.perf_counter(), [], {}
+        sums.clear()
+        self.folder.append("metrics.jsonl", [line])
+        self.show(line)
+
+    def amend(self, more: dict[str, Any]) -> None:
+        """Adds to the last line: only after a step is logged does the loop learn that it was the last."""
+        if RANK == 0 and self.state.step:
+            *lines, last = (self.folder.path / LOGS[0]).read_text().splitlines(keepends=True)
+            write(self.folder.path / LOGS[0], "".join(lines) + json_lines([line := json.loads(last) | more]))
+            self.show(line)
+
+    def show(self, line: dict[str, Any]) -> None:
+        if self.wandb:
+            self.wandb.log({name: value for name, value in line.items() if value is not None})
+        shown = {name: f"{line[name]:.3f}" for name in ("alpha", "core_reward", "loss") if line.get(name) is not None}
+        self.bar.set_postfix(shown, refresh=False)
+        self.bar.update(line[self.unit] - self.bar.n)
+        if "eval_accuracy" in line:
+            rest = "".join(f", {name} {value}" for name, value in shown.items())
+            say(f"step {line['step']}: held-out accuracy {line['eval_accuracy']:.1%}{rest}")
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.wandb:
+            self.wandb.finish()

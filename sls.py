@@ -16,18 +16,14 @@ Where we depart from the paper (Yang et al., 2026; docs/method.md has the reason
 """
 
 import importlib.util
-import inspect
 import math
 import random
 import re
 import statistics
 import sys
-import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
@@ -36,7 +32,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from tqdm import tqdm
 
 import data
 import eval as evaluation
@@ -44,7 +39,7 @@ import rollout
 import run_folder
 from rewards import REWARDS, Checker, core_reward, exact, normalised_core
 from rollout import CUDA, DEVICE, RANK, WORLD, Policy, Sampler, Sequence, Weights, gather, on_device
-from run_folder import RunFolder, say
+from run_folder import Log, RunFolder, say
 
 # ---- Settings: every field is a flag, as are those of rollout.Shared -------------------------------------
 
@@ -91,8 +86,8 @@ class Settings(rollout.Shared):
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(data=[data.GSM8K, data.OPENR1], rows=[2_000, 30_000], paper_filters=True, bench=evaluation.PAPER),
     "demo": dict(
-        model="tiny", data=["builtin:easy"], bench=["builtin:easy"], max_new_tokens=64, lr=2e-3, epochs=3,
-        token_budget=8192, eval_problems=300,
+        model="tiny", data=["builtin:easy"], bench=["builtin:easy"], max_new_tokens=64, lr=2e-3, epochs=2,
+        engine="torch", token_budget=8192, eval_problems=300,
     ),
 }  # fmt: skip
 FREE = {  # the settings that may differ when a run resumes. The data is compared by its rows
@@ -118,6 +113,8 @@ class Group:
     logps: list[list[float]] = field(default_factory=list)  # under the policy that sampled them
     core: list[float] = field(default_factory=list)  # r, Eq. 6
     rewards: list[float] = field(default_factory=list)  # R, Eq. 11
+    M: float = 0.0  # its learning state, Eq. 1
+    D: float = 0.0
     alpha: float | None = None  # the weight that it was trained with
 
 
@@ -138,6 +135,7 @@ class State:
     prompts: int = 0  # sampled so far
     demonstrations: int = 0  # trained on so far
     round_metrics: dict[str, float] = field(default_factory=dict)  # of the latest sampling
+    closed_at: list[int] = field(default_factory=list)  # the step and prompts at which the run last ended
     queue: list[Group] = field(default_factory=list)  # waiting for a step
     filtered: list[Group] = field(default_factory=list)  # dropped, and not yet logged
     buffer: list[Group] = field(default_factory=list)  # for a method to keep groups in; SLS keeps none
@@ -153,14 +151,14 @@ Method = Callable[[list[Group], State, Any, bool], Steps]  # (a round's groups, 
 # ---- The sample learning state (section 3.1) -------------------------------------------------------------
 
 
-def mastery(group: Group, cfg: Settings) -> float:
+def mastery(core: list[float], cfg: Settings) -> float:
     """M, Eq. 2 and 16."""
-    return fmean(normalised_core(r, cfg.tau_low, cfg.tau_high) for r in group.core)
+    return fmean(normalised_core(r, cfg.tau_low, cfg.tau_high) for r in core)
 
 
-def dispersion(group: Group) -> float:
+def dispersion(rewards: list[float]) -> float:
     """D, Eq. 3 and 12: divided by G, not G - 1, and exactly 0 when the rewards are equal."""
-    return statistics.pstdev(group.rewards)
+    return statistics.pstdev(rewards)
 
 
 def max_dispersion(G: int, R_min: float, R_max: float) -> float:
@@ -171,13 +169,15 @@ def max_dispersion(G: int, R_min: float, R_max: float) -> float:
 # ---- SFT and RL, fused by it (section 3.2 and Appendix E) ------------------------------------------------
 
 
+ALPHA_RULES = ("sls", "mastery", "dispersion", "random")
+
+
 def fusion_weight(group: Group, cfg: Settings) -> float:
     """alpha: Eq. 5, or one of Table 4's ablations."""
     if not group.demo:
         return 1.0
-    reward = REWARDS[cfg.reward]
-    M, D = mastery(group, cfg), dispersion(group)
-    D_max = max_dispersion(len(group.rewards), reward.R_min, reward.R_max)
+    M, D, reward = group.M, group.D, REWARDS[cfg.reward]
+    D_max = max_dispersion(cfg.group_size, reward.R_min, reward.R_max)
     match cfg.alpha:
         case "sls":
             return min(1.0, cfg.lam * math.expm1(M) * D / D_max)
@@ -190,10 +190,15 @@ def fusion_weight(group: Group, cfg: Settings) -> float:
     return float(cfg.alpha)
 
 
+def centred(rewards: list[float]) -> list[float]:
+    """R - mean R, and exactly 0 where that is so on paper."""
+    mean = fmean(rewards)
+    return [R - mean if exact(R - mean) else 0.0 for R in rewards]
+
+
 def advantages(group: Group) -> list[float]:
     """A, Eq. 15."""
-    mean, D = statistics.mean(group.rewards), dispersion(group)
-    return [(R - mean) / D if exact(R - mean) else 0.0 for R in group.rewards]
+    return [difference / group.D if difference else 0.0 for difference in centred(group.rewards)]
 
 
 def sft_terms(group: Group, weight: float) -> list[Term]:
@@ -331,124 +336,71 @@ def rescore(policy: Any, sequences: list[Sequence], budget: int) -> list[list[fl
 # ---- A round of sampling ---------------------------------------------------------------------------------
 
 
-class Meter(Counter[str]):
-    """What has added up since the last line of metrics.jsonl."""
-
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.update({f"time_{phase}": time.perf_counter() - start})  # type: ignore[dict-item]
-
-
 def sample_round(
-    policy: Policy, sampler: Sampler, rows: list[data.Row], state: State, cfg: Settings, meter: Meter
+    policy: Policy, sampler: Sampler, rows: list[data.Row], state: State, cfg: Settings, log: Log
 ) -> list[Group]:
     """Each rank samples and grades its share of the rows. Every rank returns all the groups."""
-    chat, reward = sampler.chat, REWARDS[cfg.reward]
+    chat, auxiliary = sampler.chat, REWARDS[cfg.reward].auxiliary
     groups = [
         Group(row.id, position, state.step, chat.prompt_ids(row.problem), chat.demo_ids(row.solution))
         for position, row in enumerate(rows, state.prompts)
     ]
+    state.prompts += len(rows)
     if not state.G:
         return groups
-    with meter.timing("sync"):
+
+    with log.timing("sync"):
         sampler.sync(full_weights(policy, sampler.config.dtype))
-    with meter.timing("sample"):
-        problems = [(g.prompt, row.answer, str(g.position)) for g, row in zip(groups, rows, strict=True)]
-        share = list(sampler.sample(problems, state.G, cfg.temperature))
+    with log.timing("sample"):
+        problems = [(group.prompt, row.answer, str(group.position)) for group, row in zip(groups, rows, strict=True)]
+        mine = [(i, each) for i, responses in sampler.sample(problems, state.G, cfg.temperature) for each in responses]
         sampler.engine.sleep()
-    with meter.timing("grade"):  # only what did not overlap with sampling
-        graded = [
-            (i, r.rollout, r.verdict.result(), reward.auxiliary(r.text, rows[i].type))
-            for i, responses in share
-            for r in responses
-        ]
-    start = time.perf_counter()
-    shares = gather(graded)
-    meter.update(time_wait=fmean(gather(time.perf_counter() - start)))  # type: ignore[call-overload]
-    for i, sampled, verdict, auxiliary in (each for share in shares for each in share):
-        group, r = groups[i], core_reward(bool(verdict))
-        group.responses.append(sampled.tokens)
-        group.logps.append(sampled.logps)
-        group.core.append(r)
-        group.rewards.append(exact(r + auxiliary))  # Eq. 11
-        meter.update(
-            rollouts=1,
-            tokens_generated=len(sampled.tokens),
-            checks_killed=verdict is None,
-            core_reward=r,
-            auxiliary_reward=auxiliary,
-            reward=r + auxiliary,
-            length=len(sampled.tokens),
-            cut_off=sampled.tokens[-1] not in chat.stop_ids,
-            entropy=-fmean(sampled.logps),  # an unbiased estimate of each token's term in Eq. 19
-        )  # type: ignore[call-overload]
-    with meter.timing("check"):
-        state.round_metrics["logprob_gap"] = check_engine(policy, groups, cfg)
+    with log.timing("grade"):  # what is left of it: the checker worked while the engine sampled
+        graded = [(i, r.rollout, r.verdict.result(), auxiliary(r.text, rows[i].type)) for i, r in mine]
+    with log.timing("wait"):
+        graded = [each for share in gather(graded) for each in share]
+
+    for i, sampled, verdict, bonus in graded:
+        groups[i].responses.append(sampled.tokens)
+        groups[i].logps.append(sampled.logps)
+        groups[i].core.append(core_reward(bool(verdict)))
+        groups[i].rewards.append(exact(groups[i].core[-1] + bonus))  # Eq. 11
+    for group in groups:
+        group.M, group.D = mastery(group.core, cfg), dispersion(group.rewards)  # Eq. 1
+    with log.timing("check"):
+        gap = check_engine(policy, groups, cfg)
+    log.round(groups, rows, chat, gap, killed=sum(verdict is None for _, _, verdict, _ in graded))
     return groups
 
 
 def check_engine(policy: Policy, groups: list[Group], cfg: Settings) -> float:
     """The mean gap between the engine's log-probs and the trainer's, on a fresh rollout from each rank."""
-    chosen = {(i, max(range(len(g.logps)), key=lambda j: len(g.logps[j]))) for i, g in enumerate(groups[:WORLD])}
+    chosen = [(g, g.responses.index(max(g.responses, key=len))) for g in groups[:WORLD]]
     if cfg.ratio == "sequence":  # its clip is narrower than the engine's rounding, so the trainer gives rho's base
-        chosen |= {(i, j) for i, g in enumerate(groups) if dispersion(g) for j in range(len(g.logps))}
-    sequences = [Sequence(groups[i].prompt, groups[i].responses[j], cfg.temperature) for i, j in sorted(chosen)]
+        chosen = [(g, j) for g, j in chosen if not g.D] + [(g, j) for g in groups if g.D for j in range(len(g.logps))]
+    sequences = [Sequence(group.prompt, group.responses[j], cfg.temperature) for group, j in chosen]
     gaps: list[float] = []
-    for (i, j), logps in zip(sorted(chosen), rescore(policy, sequences, cfg.token_budget), strict=True):
-        gaps += (abs(ours - theirs) for ours, theirs in zip(logps, groups[i].logps[j], strict=True))
+    for (group, j), logps in zip(chosen, rescore(policy, sequences, cfg.token_budget), strict=True):
+        gaps += (abs(ours - theirs) for ours, theirs in zip(logps, group.logps[j], strict=True))
         if cfg.ratio == "sequence":
-            groups[i].logps[j] = logps
-    if not (gap := fmean(gaps)) <= MAX_GAP:
-        sys.exit(
-            f"The {cfg.engine} engine's log-probs are {gap:.3f} from the trainer's: they do not run the same model."
-        )
+            group.logps[j] = logps
+    if not math.isfinite(gap := fmean(gaps)):
+        sys.exit("The model's log-probs are not finite: the run has diverged. Try a lower --lr.")
+    if gap > MAX_GAP:
+        sys.exit(f"The engine's log-probs are {gap:.2f} from the trainer's: the two are not running the same model.")
     return gap
-
-
-# ---- Logs ------------------------------------------------------------------------------------------------
-
-
-def learning_state(group: Group, step: int | None, cfg: Settings) -> dict[str, Any]:
-    """A line of samples.jsonl."""
-    line = {"id": group.id, "sampled_at": group.sampled_at, "step": step, "core": group.core, "rewards": group.rewards}
-    M, D = (mastery(group, cfg), dispersion(group)) if group.core else (None, None)
-    tokens = {"prompt_ids": group.prompt, "demo_ids": group.demo or None, "response_ids": group.responses}
-    return line | {"M": M, "D": D, "alpha": group.alpha} | (tokens if cfg.log_tokens else {})
-
-
-def readable(group: Group, row: data.Row, chat: data.Chat) -> dict[str, Any]:
-    """A line of rollouts.jsonl."""
-    line = {"id": row.id, "sampled_at": group.sampled_at, "problem": row.problem, "answer": row.answer}
-    return line | {"responses": [chat.decode(response) for response in group.responses], "rewards": group.rewards}
-
-
-def step_metrics(samples: list[dict[str, Any]], state: State, meter: Meter) -> dict[str, Any]:
-    """alpha, M and D are over the step's prompts. Rewards and lengths are over all that was last sampled."""
-    if meter["rollouts"]:
-        for name in ("core_reward", "auxiliary_reward", "reward", "entropy", "length", "cut_off"):
-            state.round_metrics[name] = meter[name] / meter["rollouts"]
-        state.round_metrics["filtered"] = meter["filtered"] / meter["prompts"]
-    line: dict[str, Any] = {"step": state.step, "prompts": state.prompts, "demonstrations": state.demonstrations}
-    for name in ("alpha", "M", "D"):
-        values = [sample[name] for sample in samples if sample[name] is not None]
-        line[name] = fmean(values) if values else None
-    phases = [f"time_{phase}" for phase in ("sync", "sample", "grade", "wait", "check", "train", "eval", "save")]
-    return line | state.round_metrics | {name: meter[name] for name in ("tokens_generated", "checks_killed", *phases)}
 
 
 # ---- The loop --------------------------------------------------------------------------------------------
 
 
-def train(cfg: Settings, method: Method = sls, needs_demos: bool | None = None) -> None:
-    """Sample a round, grade it, let the method weigh it, update; log, evaluate and save along the way."""
+def train(cfg: Settings, method: Method = sls, needs_demos: bool = False) -> None:
+    """Sample a round, grade it, let the method weigh it, update. Log, evaluate and save along the way."""
     checker = Checker()
     config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
-    needs_demos = not re.fullmatch(r"1(\.0*)?", cfg.alpha) if needs_demos is None else needs_demos
-    rows, benchmarks, data_hash = load_data(cfg, chat, checker, needs_demos)
-    sources = {Path(inspect.getfile(code)).resolve() for code in (sls, method, rollout, data, Checker)}
-    folder = RunFolder(cfg, FREE, sorted(sources, key=lambda path: path.name), data_hash)
+    folder = RunFolder(cfg, FREE, source=[sls, method, rollout, data, Checker])
+    rows, benchmarks = load_data(cfg, chat, checker, needs_demos)
+    folder.begin(data_hash=data.digest([chat.fingerprint(), *rows.paths]))
     read_model = run_folder.model_reader(cfg.model, config, cfg.seed)
 
     rollout.start_ranks()
@@ -456,109 +408,68 @@ def train(cfg: Settings, method: Method = sls, needs_demos: bool | None = None) 
     optimizer = torch.optim.AdamW(policy.parameters(), cfg.lr, weight_decay=0.0, fused=True)
     if saved := folder.resume(policy, optimizer):
         state = State(**saved | {key: [Group(**g) for g in saved[key]] for key in ("queue", "filtered", "buffer")})
-        say(f"Resuming after step {state.step}.")
     else:
         state = State(len(rows), G=cfg.group_size, lr=cfg.lr)
         run_folder.fill(policy.named_parameters(), read_model)
-    total, limit = cfg.epochs * len(rows), math.inf if cfg.steps is None else cfg.steps
-    meter, started = Meter(), (state.step, state.prompts)
+    total, weights = cfg.epochs * len(rows), partial(full_weights, policy, config.dtype)
+    log, watching = Log(folder, state, total), bool(benchmarks and cfg.eval_every)
 
-    def weights() -> Weights:
-        return full_weights(policy, config.dtype)
-
-    def quick_eval() -> dict[str, Any]:
-        with meter.timing("eval"):
-            result = evaluation.quick(sampler, weights(), benchmarks, cfg.eval_problems)
-        return result
+    def evaluate() -> dict[str, Any]:
+        with log.timing("eval"):
+            return evaluation.quick(sampler, weights(), benchmarks, cfg.eval_problems)
 
     def save() -> None:
-        with meter.timing("save"):
+        with log.timing("save"):
             run_folder.save_model(folder.path / "model", weights(), config, chat.tokenizer)
             folder.save(policy, optimizer, vars(state))
 
-    def log_filtered() -> None:
-        meter.update(filtered=len(state.filtered))
-        folder.log("samples.jsonl", [learning_state(group, None, cfg) for group in state.filtered])
-        state.filtered = []
-
-    def steps() -> Steps:
-        """The method's steps. A resumed run first trains on what is queued."""
-        yield from method([], state, cfg, state.prompts == total)
-        while state.prompts < total:
-            if folder.overdue():  # many rounds can pass without a step, if the filter drops them
+    if watching and not state.step:
+        log.baseline(evaluate())
+    groups: list[Group] = []  # none at first: a resumed run trains on what is queued before it samples again
+    while state.step < (cfg.steps or math.inf):
+        for batch, terms in method(groups, state, cfg, state.prompts == total):
+            with log.timing("train"):
+                metrics = update(policy, optimizer, terms, state, cfg)
+            if watching and state.step % cfg.eval_every == 0:
+                metrics |= evaluate()
+            log.step(batch, terms, metrics)
+            if state.step == cfg.steps:
+                break
+            if (cfg.save_every and state.step % cfg.save_every == 0) or folder.overdue():
                 save()
-            size = min(cfg.rollout_batch, len(rows) - state.prompts % len(rows))  # a round stays in its epoch
-            chosen = [rows[state.prompts + i] for i in range(size)]
-            groups = sample_round(policy, sampler, chosen, state, cfg, meter)
-            state.prompts += size
-            meter.update(prompts=size)
-            folder.log("rollouts.jsonl", [readable(g, row, chat) for g, row in zip(groups[:2], chosen) if g.core])
-            yield from method(groups, state, cfg, state.prompts == total)
-            log_filtered()
-
-    watching = bool(benchmarks and cfg.eval_every)
-    before = {"eval_accuracy_before": quick_eval()["eval_accuracy"]} if watching and not state.step else {}
-    if before:
-        say(f"step 0: held-out accuracy {before['eval_accuracy_before']:.1%}")
-    meter.clear()
-    bar = tqdm(total=total, initial=state.prompts, unit=" prompts", disable=RANK > 0, smoothing=0.05,
-               mininterval=0.2 if sys.stderr.isatty() else 30)  # fmt: skip
-    clock = time.perf_counter()
-    for batch, terms in steps() if state.step < limit else ():
-        with meter.timing("train"):
-            losses = update(policy, optimizer, terms, state, cfg)
-        evaluated = quick_eval() if watching and state.step % cfg.eval_every == 0 else {}
-
-        log_filtered()
-        samples = [learning_state(group, state.step, cfg) for group in batch]
-        seconds, clock = time.perf_counter() - clock, time.perf_counter()
-        line = step_metrics(samples, state, meter) | losses | evaluated | before
-        line |= {"seconds": seconds, "wait_share": line["time_wait"] / seconds}
-        folder.log("samples.jsonl", samples)
-        folder.log("metrics.jsonl", [line])
-        show_progress(bar, line, max(state.prompts, int(total * state.step / limit)))
-        meter.clear()
-        before = {}
-
-        if state.step >= limit:
+        log.filtered()
+        if state.step == cfg.steps or state.prompts == total:
             break
-        if (cfg.save_every and state.step % cfg.save_every == 0) or folder.overdue():
+        if folder.overdue():  # the filter can drop round after round, with no step in between
             save()
-    bar.close()
+        groups = sample_round(policy, sampler, rows.round(state.prompts, cfg.rollout_batch), state, cfg, log)
 
-    if (state.step, state.prompts) != started:
+    if state.closed_at != [state.step, state.prompts]:
         if watching and state.step % cfg.eval_every:
-            folder.amend_metrics(quick_eval())
+            log.amend(evaluate())
+        state.closed_at = [state.step, state.prompts]
         save()
+    log.close()
     if benchmarks:
         version = f"{gather(folder.config['run_id'])[0]} step {state.step}"
         evaluation.evaluate(sampler, weights(), version, benchmarks, evaluation.TEMPERATURE, folder.path / "benchmarks")
     more = " Raise --steps to go on." if state.prompts < total or state.queue else ""
     say(f"The run is finished after {state.step:,} steps, and its model is in {folder.path / 'model'}.{more}")
-    folder.close()
     checker.close()
-    gather(None)
+    folder.close()
 
 
-def show_progress(bar: Any, line: dict[str, Any], done: int) -> None:
-    shown = {name: f"{line[name]:.3f}" for name in ("alpha", "core_reward", "loss") if line.get(name) is not None}
-    bar.set_postfix({"step": line["step"]} | shown, refresh=False)
-    bar.update(done - bar.n)
-    if "eval_accuracy" in line:
-        rest = "".join(f", {name} {value}" for name, value in shown.items())
-        say(f"step {line['step']}: held-out accuracy {line['eval_accuracy']:.1%}{rest}")
+# ---- Start-up --------------------------------------------------------------------------------------------
 
 
 def load_data(
     cfg: Settings, chat: data.Chat, checker: Checker, needs_demos: bool
-) -> tuple[data.TrainingSet, list[evaluation.Benchmark], str]:
-    """The training set, the benchmarks and a hash of the rows. Prints the start-up summary."""
+) -> tuple[data.TrainingSet, list[evaluation.Benchmark]]:
+    """The training set and the benchmarks. Prints the start-up summary."""
     say(f"Model   {cfg.model}: context {cfg.context:,}, RoPE theta {cfg.rope_theta:,.0f}, {cfg.dtype}")
-    say(f"Run     {cfg.out}: {WORLD} x {DEVICE.type}, {cfg.engine} engine, reward {cfg.reward}, lr {cfg.lr:g}")
-    say(
-        f"Rounds  {cfg.rollout_batch} prompts x {cfg.group_size} rollouts of up to {cfg.max_new_tokens:,} tokens, {cfg.batch_size} prompts a step"
-    )
-    benchmarks = evaluation.load_benchmarks(cfg.bench, cfg, cfg.seed, chat, cfg.context)
+    say(f"Run     {cfg.out}: {WORLD} x {DEVICE.type}, {cfg.engine} engine, {cfg.reward} reward, lr {cfg.lr:g}")
+    say(f"Steps   {cfg.batch_size} prompts x {cfg.group_size} rollouts of up to {cfg.max_new_tokens:,} tokens")
+    benchmarks = evaluation.load_benchmarks(cfg.bench, cfg, chat)
     recipe = data.Recipe(cfg.reward, cfg.context, cfg.max_new_tokens, cfg.paper_filters)
     paths = [data.cached(source, cfg, recipe, chat, checker) for source in cfg.data]
     rows = data.TrainingSet(paths, cfg.rows, cfg.mix, cfg.seed)
@@ -568,44 +479,44 @@ def load_data(
         sys.exit("No row of --data has a usable demonstration. See --solution_column, or train by RL alone: --alpha 1.")
     for bench, shared in zip(benchmarks, evaluation.overlaps(benchmarks, rows), strict=True):
         say(f"Bench   {bench.name}: {len(bench.rows):,} problems; {shared:,} training problems are among them")
-    return rows, benchmarks, data.digest([chat.fingerprint(), *paths])
+    return rows, benchmarks
 
 
-def configure(flags: dict[str, Any], defaults: dict[str, Any] | None = None, kind: type[Settings] = Settings) -> Any:
-    """The settings: the flags, over a method's own defaults, over the preset."""
+def configure(flags: dict[str, Any], kind: type[Settings] = Settings) -> Any:
+    """The flags over their preset, checked."""
     if "preset" not in flags and not CUDA and not flags.keys() & {"model", "data"}:
         say("No GPU, --model or --data: running the demo preset.")
         flags = flags | {"preset": "demo"}
     preset = PRESETS[flags.get("preset", "paper")]
     if "data" in flags:  # the user's own data brings no benchmark with it
         preset = {key: value for key, value in preset.items() if key not in ("rows", "paper_filters", "bench")}
-    cfg = kind(**preset | (defaults or {}) | flags)
+    cfg = kind(**preset | flags)
     cfg.out = cfg.out or f"runs/{cfg.preset}"
     cfg.rollout_batch = cfg.rollout_batch or 2 * cfg.batch_size
     cfg.token_budget = cfg.token_budget or (8192 if CUDA else 1024)
 
-    constant = re.fullmatch(r"0?\.\d+|0\.?|1(\.0*)?", cfg.alpha)
+    if re.fullmatch(r"0?\.\d+|0\.?|1(\.0*)?", cfg.alpha):
+        cfg.alpha = str(float(cfg.alpha))
+    elif cfg.alpha not in ALPHA_RULES:
+        sys.exit(f"--alpha {cfg.alpha} must be from 0 to 1, or one of {', '.join(ALPHA_RULES)}.")
+    positive = ("batch_size", "temperature", "epochs", "steps", "grad_clip", "eval_problems")
     for right, message in (
-        (constant or cfg.alpha in ALPHA_RULES, f"--alpha must be from 0 to 1, or one of {', '.join(ALPHA_RULES)}."),
+        *((getattr(cfg, name) != 0, f"--{name} must be above 0.") for name in positive),
         (cfg.group_size >= 2, "--group_size must be at least 2: one rollout has no dispersion and no advantage."),
         (cfg.tau_low < cfg.tau_high, "--tau_low must be below --tau_high."),
         (cfg.seed < 2**32, "--seed must be below 2^32."),
         (cfg.data, "--data needs at least one file or Hub id."),
         (len(cfg.rows) in (0, len(cfg.data)) and all(cfg.rows), "--rows needs a positive number for each source."),
         (not cfg.wandb or importlib.util.find_spec("wandb"), "--wandb needs `pip install wandb`."),
-        *((getattr(cfg, name) != 0, f"--{name} must be above 0.") for name in POSITIVE),
     ):
         if not right:
             sys.exit(message)
     return cfg
 
 
-ALPHA_RULES = ("sls", "mastery", "dispersion", "random")
-POSITIVE = ("batch_size", "temperature", "epochs", "steps", "grad_clip", "eval_problems")
-
-
-def main() -> None:
-    train(configure(run_folder.parse_flags(Settings, __doc__)))
+def main(argv: list[str] | None = None) -> None:
+    cfg = configure(run_folder.parse_flags(Settings, __doc__, argv))
+    train(cfg, sls, needs_demos=cfg.alpha != "1.0")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,38 @@
+# Targets build .venv when they need it. To use packages that you have installed: make test PYTHON=python
+PYTHON ?= .venv/bin/python
+SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
+# These two never install anything: they use .venv if it is there, and otherwise the python3 on your PATH.
+INSTALLED := $(if $(SETUP),$(if $(wildcard .venv/ready),$(PYTHON),python3),$(PYTHON))
+
+.PHONY: setup demo test test-slow test-vllm gpu-check lint
+
+setup: $(SETUP)
+
+demo: $(SETUP)
+	rm -rf runs/demo
+	$(PYTHON) sls.py --preset demo
+	$(PYTHON) -m experiments.plot runs/demo
+
+test: $(SETUP)
+	$(PYTHON) -m pytest -q -m "not slow and not vllm"
+
+test-slow: $(SETUP)
+	$(PYTHON) -m pytest -q -m slow
+
+test-vllm:
+	$(INSTALLED) -m pytest -q -m vllm tests/test_vllm.py
+
+gpu-check:
+	$(INSTALLED) -m torch.distributed.run --standalone --nproc_per_node=gpu -m experiments.gpu_check
+
+lint: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+# Without an NVIDIA GPU, vLLM is left out, and torch is the version that the tests run on.
+.venv/ready: requirements.txt requirements-dev.txt
+	python3 -m venv .venv
+	if nvidia-smi >/dev/null 2>&1; then cat requirements.txt; else grep -v '^vllm' requirements.txt; echo 'torch==2.13.0'; fi > .venv/requirements.txt
+	.venv/bin/python -m pip install -q -r .venv/requirements.txt -r requirements-dev.txt
+	touch $@

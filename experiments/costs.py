@@ -1,0 +1,100 @@
+"""Measures what users wait for besides a step, and how memory grows. Each measurement is a process of its own.
+
+python -m experiments.costs --data gsm8k_train.jsonl --responses graded.jsonl
+"""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from pathlib import Path
+
+import transformers
+
+import data
+from experiments.random_models import SHAPES
+from rewards import Checker
+from run_folder import json_lines, parse_flags, run_command
+
+
+@dataclass
+class Settings:
+    only: list[str] = field(default_factory=lambda: ["memory", "rows", "grading", "model"])  # which measurements
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for start-up, a sync, a save and a resume
+    data: str = data.GSM8K  # repeated, with a number added to each problem, to make large files
+    responses: str | None = None  # real rows of {response, answer}; the data's solutions if not given
+    out: str = "runs/costs"  # where its files are kept meanwhile
+
+
+def measure(what: str, *arguments: object) -> None:
+    start = time.perf_counter()
+    command = [sys.executable, *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"This failed: {' '.join(command)}")
+    print(f"| {what} | {time.perf_counter() - start:.1f} | {usage.ru_maxrss * 1024 / 1e9:.2f} |", flush=True)
+
+
+def main() -> None:
+    cfg = Settings(**parse_flags(Settings, __doc__))
+    out = Path(cfg.out) / "scratch"
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir(parents=True)
+    os.environ["SLS_CACHE"] = str(out / "cache")
+    rows = list(data.prepare(cfg.data, data.Columns(), data.Recipe("base"), None, Checker(), Counter()))
+    print("| Command | Seconds | Peak GB |\n|---|---|---|")
+
+    def write(name: str, records: object) -> Path:
+        (out / name).write_text(json_lines(records))  # type: ignore[arg-type]
+        return out / name
+
+    if "memory" in cfg.only:  # the built-in tokenizer makes a token of each letter
+        for vocabulary, length in ((151_936, 1024), (151_936, 8192), (151_936, 16_384), (512, 16_384)):
+            config, model = SHAPES["narrow-qwen"], out / f"model-{vocabulary}"
+            config.vocab_size = vocabulary
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
+            data.builtin_tokenizer().save_pretrained(model)
+            solution = "".join(random.choices("abcdefgh", k=length)) + "\\boxed{1}"
+            file = write("long.jsonl", [{"problem": "?", "answer": "1", "solution": solution}])
+            flags = ["--model", model, "--data", file, "--max_new_tokens", 4, "--batch_size", 1, "--epochs", 2]
+            what = f"two steps on a {length:,}-token sequence, vocabulary {vocabulary:,}"
+            measure(what, "sls.py", *flags, "--out", out / f"run-{vocabulary}-{length}")
+    for count in (32_000, 320_000) if "rows" in cfg.only else ():
+        many = (
+            row._replace(problem=f"{i}. {row.problem}")._asdict() for i, row in enumerate(islice(cycle(rows), count))
+        )
+        file = write(f"{count}.jsonl", many)
+        measure(f"data.py on {count:,} rows", "data.py", file)
+        for cache in ("cold", "warm"):
+            flags = ["--model", "tiny", "--data", file, "--max_new_tokens", 4, "--batch_size", 2, "--steps", 1]
+            measure(
+                f"one tiny step on {count:,} rows, {cache} cache", "sls.py", *flags, "--out", out / f"{cache}{count}"
+            )
+    for count in (1_000, 10_000) if "grading" in cfg.only else ():
+        real = [record for _, record in data.records(cfg.responses, "test", ("response",))] if cfg.responses else []
+        real = real or [{"response": row.solution, "answer": row.answer} for row in rows]
+        # Each repeat gets more spaces in its boxes, so that the checker's memory of earlier answers does not help.
+        spaced = (
+            record | {"response": record["response"].replace("\\boxed{", "\\boxed{" + "\\," * (i // len(real)))}
+            for i, record in enumerate(islice(cycle(real), count))
+        )
+        file = write("responses.jsonl", spaced)
+        measure(f"eval.py on {count:,} responses", "eval.py", "--responses", file, "--out", out / "graded")
+    if "model" in cfg.only:
+        flags = ["--model", cfg.model, "--data", cfg.data, "--max_new_tokens", 4, "--batch_size", 1, "--save_every", 1]
+        measure("start-up, two small steps and two saves", "sls.py", *flags, "--out", out / "real", "--steps", 2)
+        measure("start-up and resuming", "sls.py", *flags, "--out", out / "real", "--steps", 2)
+        first, second = map(json.loads, (out / "real" / "metrics.jsonl").read_text().splitlines())
+        print(f"| a sync | {first['time_sync']:.2f} | |\n| a save | {second['time_save']:.1f} | |")
+    shutil.rmtree(out)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,176 @@
+"""Checks the CUDA path on a random model of Qwen2.5-Math-1.5B's shape, with no network: `make gpu-check`.
+
+It needs about 50 GB of GPU memory when there is one GPU, and 25 GB of disk, which it frees afterwards.
+On a CPU, `--shape toy --length 256` runs the same code in seconds.
+"""
+
+import gc
+import importlib.util
+import random
+import shutil
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import data
+import rollout
+import run_folder
+import sls
+from experiments import reference
+from experiments.random_models import SHAPES
+from rewards import Checker
+from rollout import CUDA, DEVICE, RANK, WORLD, Sequence, gather
+from run_folder import say
+
+PEAK_TFLOPS = {"A100": 312, "A800": 312, "H100 PCIe": 756, "H100": 989, "H800": 989, "H200": 989}  # dense bf16
+
+
+@dataclass
+class Settings:
+    shape: str = "qwen2.5-1.5b"  # a key of random_models.SHAPES
+    length: int = 8192  # of the long sequences
+    peak_tflops: float = 0  # the GPU's dense bf16 peak, for MFU; 0 looks it up by name
+    scratch: str = "runs"  # where the model and the checkpoint are kept meanwhile
+
+
+def require(passed: bool, what: str) -> None:
+    peak = f" (peak memory {torch.cuda.max_memory_allocated() / 1e9:.1f} GB)" if CUDA else ""
+    if not all(gather(passed)):
+        sys.exit(f"FAILED  {what}")
+    say(f"ok      {what}{peak}")
+    gc.collect()
+    if CUDA:
+        torch.cuda.reset_peak_memory_stats()
+
+
+def load(cfg: sls.Settings) -> tuple[Any, Any, data.Chat]:
+    config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
+    policy = sls.shard(config, cfg)
+    run_folder.fill(policy.named_parameters(), run_folder.model_reader(cfg.model, config, 0))
+    return policy, config, chat
+
+
+def check_gradient(cfg: sls.Settings) -> None:
+    """Groups with 0 to 3 correct, whose old log-probs put each rho well inside or well outside the clip."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(cfg.model, dtype=torch.float32).to(DEVICE)
+    rng, groups = random.Random(0), []
+    for correct in range(4):
+        prompt, demo, *responses = ([rng.randrange(256) for _ in range(rng.randint(20, 60))] for _ in range(6))
+        with torch.no_grad():
+            rows = reference.padded_logps(model, [(prompt, response) for response in responses])[0].tolist()
+        old = [[x + rng.choice([0, 0, 1, -1]) for x in row[: len(r)]] for row, r in zip(rows, responses, strict=True)]
+        R = [1.0] * correct + [0.0] * (4 - correct)
+        groups.append(sls.Group("", 0, 0, prompt, demo, responses, old, R, R, sls.mastery(R, cfg), sls.dispersion(R)))
+    reference.sls_loss(model, groups).backward()
+    for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.1)):
+        policy = load(replace(cfg, dtype=dtype, activation_gb=0.0 if dtype == "float32" else None))[0]  # type: ignore[arg-type]
+        sls.backward(policy, next(sls.sls(groups, sls.State(4), cfg, last=True))[1], budget=256)
+        error = reference.gradient_error(policy, model)
+        del policy
+        require(error < tolerance, f"the {dtype} gradient is {error:.1e} of its norm from the plain formula's")
+
+
+def check_long_sequences(policy: Any, optimizer: Any, cfg: sls.Settings, check: Settings) -> None:
+    rng, config, state = random.Random(0), policy.model.config, sls.State(1, lr=cfg.lr)
+    demos = [[rng.randrange(config.vocab_size) for _ in range(check.length)] for _ in range(4 * WORLD)]
+    terms = [term for i, demo in enumerate(demos) for term in sls.sft_terms(sls.Group("", 0, 0, [i], demo), 0.25)]
+    losses = []
+    for _ in range(2):  # the first step warms up
+        start = time.perf_counter()
+        losses.append(sls.update(policy, optimizer, terms, state, cfg)["loss"])
+        gather(None)
+        torch.cuda.synchronize() if CUDA else None
+    rate = 4 * check.length / (time.perf_counter() - start)
+    attention = config.num_hidden_layers * config.hidden_size * check.length  # causal, so half of the full product
+    tflops = rate * 6 * (sum(p.numel() for p in policy.parameters()) + attention) / 1e12
+    name = torch.cuda.get_device_name() if CUDA else ""
+    peak = check.peak_tflops or next((value for key, value in PEAK_TFLOPS.items() if key in name), 0)
+    mfu = f"MFU {tflops / peak:.0%}" if peak else "MFU needs --peak_tflops"
+    speed = f"{rate:,.0f} tokens/s and {tflops:.3g} TFLOP/s per rank, {mfu}"
+    require(losses[1] < losses[0], f"{check.length:,}-token sequences train: {speed}")
+
+
+def check_resuming(policy: Any, optimizer: Any, cfg: sls.Settings) -> None:
+    def sums() -> list[float]:
+        kinds = run_folder.checkpoint_tensors(policy, optimizer).values()
+        return [t.to_local().abs().sum(dtype=torch.float64).item() for kind in kinds for t in kind.values()]
+
+    folder, before, start = run_folder.RunFolder(cfg, sls.FREE, [sls]), sums(), time.perf_counter()
+    folder.resume(policy, optimizer)
+    folder.save(policy, optimizer, {"step": 2})
+    optimizer.state.clear()
+    for p in policy.parameters():
+        p.detach().zero_()
+    state = folder.resume(policy, optimizer)
+    took = f"{time.perf_counter() - start:.0f} s"
+    require(
+        state == {"step": 2} and sums() == before, f"weights and Adam's moments survive saving and resuming: {took}"
+    )
+    folder.close()
+
+
+def check_engine(policy: Any, sampler: rollout.Sampler, cfg: sls.Settings) -> None:
+    """Twice, with a large update and a sleep in between, so that stale weights or a stale cache would show."""
+    problems = [(sampler.chat.prompt_ids(f"{i} + {i} " * 8), "0", str(i)) for i in range(16 * WORLD)]
+    for attempt in ("first", "second"):
+        for name, p in policy.named_parameters():
+            p.detach().mul_(-1 if name.endswith(("v_proj.weight", "down_proj.weight")) else 1)
+        sampler.sync(sls.full_weights(policy, sampler.config.dtype))
+        start = time.perf_counter()
+        mine = [(problems[i][0], r.rollout) for i, responses in sampler.sample(problems, 4, 1.0) for r in responses]
+        rate = sum(len(sampled.tokens) for _, sampled in mine) / (time.perf_counter() - start)
+        sampler.engine.sleep()
+        some = [each for share in gather(mine[:4]) for each in share]
+        ours = sls.rescore(policy, [Sequence(prompt, sampled.tokens) for prompt, sampled in some], cfg.token_budget)
+        theirs = torch.tensor([logp for _, sampled in some for logp in sampled.logps])
+        gap = (torch.tensor([logp for row in ours for logp in row]) - theirs).abs().mean().item()
+        what = f"{sampler.cfg.engine} engine, {attempt} sync: log-prob gap {gap:.1e}, {rate:,.0f} tokens/s per rank"
+        require(gap < sls.MAX_GAP, what)
+
+
+def run_checks(check: Settings, scratch: Path) -> None:
+    if RANK == 0:
+        torch.manual_seed(0)
+        with DEVICE:
+            model = transformers.AutoModelForCausalLM.from_config(SHAPES[check.shape], dtype=torch.bfloat16)
+        model.save_pretrained(scratch / "model")
+        data.builtin_tokenizer().save_pretrained(scratch / "model")
+        del model
+    gather(None)
+    sizes = dict(context=2 * check.length, max_new_tokens=check.length // 32, dtype="bfloat16")
+    cfg = sls.configure(dict(model=str(scratch / "model"), out=str(scratch / "run"), **sizes))
+    check_gradient(cfg)
+    policy, config, chat = load(cfg)
+    optimizer = torch.optim.AdamW(policy.parameters(), fused=True)
+    check_long_sequences(policy, optimizer, cfg, check)
+    check_resuming(policy, optimizer, cfg)
+    checker = Checker()
+    for engine in ("torch", "vllm") if importlib.util.find_spec("vllm") else ("torch",):
+        check_engine(policy, rollout.Sampler(config, chat, checker, replace(cfg, engine=engine)), cfg)  # type: ignore[arg-type]
+    checker.close()
+    say("All checks passed." + ("" if engine == "vllm" else " vLLM is not installed, and was not checked."))
+
+
+def main(argv: list[str] | None = None) -> None:
+    check = Settings(**run_folder.parse_flags(Settings, __doc__, argv))
+    if not CUDA and check.shape == Settings.shape:
+        sys.exit("No GPU is visible. To try the check itself on a CPU, add --shape toy --length 256.")
+    rollout.start_ranks()
+    say(f"{WORLD} x {torch.cuda.get_device_name() if CUDA else 'CPU'}, torch {torch.__version__}")
+    Path(check.scratch).mkdir(parents=True, exist_ok=True)
+    scratch = Path(gather(None if RANK else tempfile.mkdtemp(prefix="gpu-check-", dir=check.scratch))[0])
+    try:
+        run_checks(check, scratch)
+        gather(None)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    run_folder.run_command(main)

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+# Nothing leaves this machine: a Hub id that a test has not laid out as a local folder fails at once.
+os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", VLLM_HOST_IP="127.0.0.1")
+os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", CUDA_VISIBLE_DEVICES="")
+if os.path.exists("/sys/class/net/lo"):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    os.environ["SLS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="session")
+def checker():
+    from rewards import Checker
+
+    checker = Checker()
+    yield checker
+    checker.close()
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Makes a folder with a small random model, given a name from helpers.ARCHITECTURES."""
+    from helpers import save_random_model
+
+    root = tmp_path_factory.mktemp("models")
+    return lambda name: str(root / name) if (root / name).exists() else save_random_model(root / name, name)
+
+
+@pytest.fixture(scope="session")
+def coin(tmp_path_factory):
+    """Flags for a quick run with every kind of group: a model that is right a third of the time, and 22 rows."""
+    from helpers import save_coin
+
+    return save_coin(tmp_path_factory.mktemp("coin"))

@@ -1,0 +1,171 @@
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import data
+import rollout
+import run_folder
+import sls
+from experiments import random_models, reference
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the data in ../shared")
+ARCHITECTURES = {
+    f"{kind}-{'tied' if tied else 'untied'}": dict(model_type=kind, tie_word_embeddings=tied)
+    for kind in ("llama", "qwen2", "qwen3")
+    for tied in (True, False)
+}
+WIDE = {"wide": dict(model_type="qwen2", hidden_size=256, intermediate_size=256)}  # wide enough for oneDNN
+
+
+def save_random_model(folder, name, **changes):
+    tokenizer = data.builtin_tokenizer()
+    sizes = dict(hidden_size=64, intermediate_size=100, num_hidden_layers=2, vocab_size=len(tokenizer) + 320)
+    heads = dict(num_attention_heads=4, num_key_value_heads=2, head_dim=32, max_position_embeddings=16384)
+    traps = dict(attention_dropout=0.5, initializer_range=0.1, eos_token_id=tokenizer.eos_token_id)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**sizes | heads | traps | (ARCHITECTURES | WIDE)[name] | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for p in model.parameters():  # biases and norms start out trivial
+        p.data += 0.1 * torch.randn_like(p) * (p.dim() == 1)
+    model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=1, max_new_tokens=2)  # a trap too
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_coin(folder):
+    random_models.save_rigged(folder / "model", "toy", data.builtin_tokenizer(), mean_length=5)
+    rows = [{"problem": f"toss {i}", "answer": "1", "solution": f"{i}", "type": "Other"} for i in range(22)]
+    write_lines(folder / "rows.jsonl", rows)
+    sizes = dict(batch_size=4, rollout_batch=6, max_new_tokens=12, lr=1e-3)
+    return dict(model=folder / "model", data=folder / "rows.jsonl", **sizes)
+
+
+def load(model, **flags):
+    """(Our sharded policy, the settings, a sampler without a checker, the stock model in fp32.)"""
+    cfg = sls.configure({"model": str(model), "max_new_tokens": 24} | flags)
+    config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
+    rollout.start_ranks()
+    policy = sls.shard(config, cfg)
+    run_folder.fill(policy.named_parameters(), run_folder.model_reader(cfg.model, config, 0))
+    stock = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    return policy, cfg, rollout.Sampler(config, chat, None, cfg), stock
+
+
+def make_group(core, rewards=None, demo=(1,), position=0, **fields):
+    rewards, core = [float(R) for R in rewards or core], [float(r) for r in core]
+    fields = dict(prompt=[7], responses=[[2]] * len(core), logps=[[-1.0]] * len(core)) | fields
+    M, D = sls.mastery(core, sls.Settings()), sls.dispersion(rewards)
+    return sls.Group(str(position), position, 0, demo=list(demo), core=core, rewards=rewards, M=M, D=D, **fields)
+
+
+def stale_groups(stock, cores, temperature=1.0, drift=0.4, bonus=0.0, seed=0):
+    """Random sequences of uneven lengths that share prefixes. Their old log-probs are off by up to `drift`."""
+    rng, groups = random.Random(seed), []
+
+    def tokens(low, high):
+        return [rng.randrange(stock.config.vocab_size) for _ in range(rng.randint(low, high))]
+
+    system = tokens(5, 5)
+    for i, core in enumerate(cores):
+        prompt, opening = system + tokens(1, 70), tokens(0, 3)
+        responses = [opening + tokens(1, 20) for _ in core]
+        responses[-1] = list(responses[0]) if i % 3 == 2 else responses[-1]
+        with torch.no_grad():
+            now = reference.padded_logps(stock, [(prompt, r) for r in responses], temperature)[0].tolist()
+        old = [[x + rng.uniform(-drift, drift) for x in row[: len(r)]] for row, r in zip(now, responses, strict=True)]
+        rewards = [r + bonus * rng.choice([0, 0.25, 0.5]) for r in core]
+        groups.append(make_group(core, rewards, tokens(1, 30), i, prompt=prompt, responses=responses, logps=old))
+    return groups
+
+
+def argv(flags):
+    pairs = ((f"--{name}", value if isinstance(value, list) else [value]) for name, value in flags.items())
+    return [str(word) for flag, values in pairs for word in (flag, *values) if word is not True]
+
+
+def train(out, flags, main=sls.main, **more):
+    main(argv(flags | more | {"out": out}))
+    return out
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def command(*words, ranks=1):
+    launcher = ["-m", "torch.distributed.run", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    return [sys.executable, *([*launcher, f"--nproc_per_node={ranks}"] if ranks > 1 else []), *map(str, words)]
+
+
+def launch(*words, ranks=1, check=True, cwd=ROOT, **options):
+    environment = os.environ | {"PYTHONPATH": str(cwd)}
+    options = dict(cwd=cwd, env=environment, capture_output=True, text=True, timeout=500) | options
+    done = subprocess.run(command(*words, ranks=ranks), **options)
+    assert not check or done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done
+
+
+def read_lines(path):
+    with open(path) as file:
+        return [json.loads(line) for line in file]
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def same_weights(a, b):
+    a, b = (load_file(Path(run) / "model" / "model.safetensors") for run in (a, b))
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def assert_same_run(a, b):
+    assert same_weights(a, b)
+    for log in ("samples.jsonl", "rollouts.jsonl"):
+        assert (a / log).read_bytes() == (b / log).read_bytes()
+    ours, theirs = ([(m["step"], m["loss"], m["prompts"]) for m in read_lines(run / "metrics.jsonl")] for run in (a, b))
+    assert ours == theirs
+
+
+def assert_engine_follows_the_trainer(policy, sampler, temperature):
+    """Samples the same prompts before and after a large update, so that a stale cache would show too."""
+    requests = [rollout.Request(list(range(3, 60 + i)), 100 * i, 12) for i in range(3)]
+    seen = []
+    for _ in range(2):
+        sampler.sync(sls.full_weights(policy, sampler.config.dtype))
+        mine = [(i, r) for i, group in sampler.engine.generate(requests, 2, temperature) for r in group]
+        sampler.engine.sleep()
+        sampled = [each for share in rollout.gather(mine) for each in share]
+        sequences = [rollout.Sequence(requests[i].prompt, r.tokens, temperature) for i, r in sampled]
+        for (_, r), logps in zip(sampled, sls.rescore(policy, sequences, 1024), strict=True):
+            assert r.logps == pytest.approx(logps, abs=2e-4)
+        assert len({tuple(r.tokens) for _, r in mine}) == 6
+        seen.append(sorted(r.tokens for _, r in mine))
+        for p in policy.parameters():
+            p.detach().to_local().add_(0.1 * torch.randn_like(p.to_local()))
+    assert seen[0] != seen[1]
+
+
+def assert_greedy_matches_generate(policy, sampler, stock):
+    prompts = [list(range(10, 10 + length)) for length in (2, 9, 40, 41)]
+    sampler.sync(sls.full_weights(policy, sampler.config.dtype))
+    found = dict(sampler.engine.generate([rollout.Request(prompt, 0, 70) for prompt in prompts], 2, 0.0))
+    for i, prompt in enumerate(prompts):
+        greedy = dict(do_sample=False, top_k=None, max_new_tokens=70, eos_token_id=sampler.chat.stop_ids)
+        expected = stock.generate(torch.tensor([prompt]), **greedy)[0, len(prompt) :].tolist()
+        assert [r.tokens for r in found[i]] == [expected, expected]

@@ -1,0 +1,95 @@
+"""The answer checker. The cases in this file are model-labelled."""
+
+from collections import Counter
+
+import pytest
+from helpers import SHARED, needs_shared, read_lines
+
+import data
+from rewards import Checker, last_box
+
+SAME = [
+    (r"\dfrac12", "0.5"), (r"2\sqrt2", r"\sqrt{8}"), ("25", "025"), ("142", "142.0"), ("x = 5", "5"), ("-3.", "-3"),
+    (r"1{,}234{,}567", "1234567"), (r"\$1,250.50", "1250.5"), ("200, 100", "100,200"), ("1,000", "1,000.0"),
+    (r"4.5 \times 10^{33}", "4.5e33"), ("0.001", "1e-3"), (r"1.7\cdot10^4", "1.70e4"), ("3000000", "3e6"),
+    (r"3.89 \times 10^{-10} \text{ m}", "3.89e-10"), ("0.333333", r"\frac{1}{3}"), (r"2^{-99}", r"\frac{1}{2^{99}}"),
+    (r"12.5\%", "12.5"), (r"50\%", "0.5"), ("8", r"$8 \%$"), (r"45^{\circ}", "45"), (r"45\text{ degrees}", r"45^\circ"),
+    (r"18 \text{ dollars}", "18"), ("18 apples", "18"), (r"\text{18 dollars}", "18"), (r"9\,\mathrm{m/s}^2", "9"),
+    (r"12\text{ cm}^2", "12"), (r"5 \text{ centimeters}", r"5\text{ cm}"), (r"7 \text{ months}", "7"),
+    (r"3\text{ million}", "3000000"), (r"12 \text{ square units}", "12"), (r"60 \text{ miles per hour}", "60"),
+    (r"\textbf{(B)}\ 12", "B"), (r"\textbf{(B) } 12", "12"), ("B) Paris", "B"), ("(I)", "I"), ("E", r"\text{(E)}"),
+    (r"\text{East}", r"\text{east}"), ("yes", "Yes"), ("New York", r"\text{New York}"), ("ba", "ab"), ("cba", "abc"),
+    (r"4 \text{ and } 9", "9, 4"), (r"x = 1 \text{ or } x = 2", "1, 2"), ("84, 69", "$69$,$84$"), (r"\{2, 1\}", "1,2"),
+    (r"\left[ 1, 2 \right)", "[1,2)"), ("(x+1)^2", "x^2+2x+1"), (r"1\frac{1}{2}", "1.5"), ("i + 1", "1+i"),
+    (r"\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}"), (r"\mathbf{42}", "42"),
+    (r"\boxed{7}", "7"), ("52_{8}", "52_8"), (r"\text{no solution}", "No solution"), (r"2 \pi r", r"2r\pi"),
+]  # fmt: skip
+DIFFERENT = [
+    ("3", r"3\sqrt{2}"), ("2ab", "2bc"), ("5", "5m"), ("2", "2h"), ("4", "4 s"), ("(2,1)", "(1,2)"), ("[1,2]", "[1,2)"),
+    (r"2^{-98}", r"2^{-99}"), (r"\frac{1}{2003!}", r"\frac{1}{2004!}"), ("0", "1e-8"), ("4.6e33", "4.5e33"),
+    (r"(1, 10^{-20})", r"(1, 10^{-21})"), ("0.33", r"\frac13"), ("3.14", r"\pi"), ("10^{30}+1", "10^{30}"),
+    (r"7 \text{ or maybe 8}", "7"), (r"7 \text{ or more}", "7"), (r"0 \text{ is impossible}", "0"), ("7 or 8", "7"),
+    (r"\text{not } 7", "7"), (r"\text{at least } 7", "7"), (r"7 \text{ thousand}", "7"), ("7 million", "7"),
+    (r"2 \text{ thirds}", "2"), (r"5 \text{ squared}", "5"), (r"5\text{ m}", r"5\text{ cm}"), (r"2\mathrm{i}", "2"),
+    ("A, B", "A"), (r"\text{(A) or (D)}", "A"), ("A) 3, B) 4", "A"), ("AB", "A"), (r"\sqrt{-1}", "I"),
+    ("seat", r"\text{east}"), ("Matra", "Marta"), ("on", "no"), ("200,100", "100,200"), ("52_9", "52_8"),
+    ("1, 2", "1, 2, 3"), ("x > 7", "7"), (r"\pm 3", "3"), (r"x \neq 7", "7"), (r"7 \text{ (or eight)}", "7"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("answer", "gold", "same"), [(*p, True) for p in SAME] + [(*p, False) for p in DIFFERENT])
+def test_verdicts(checker, answer, gold, same):
+    assert checker.check(f"So $\\boxed{{{answer}}}$.", gold).result() is same
+
+
+@pytest.mark.parametrize(
+    ("response", "box"),
+    [
+        (r"\boxed{1} then \boxed {\frac{2}{3}} 4", r"\frac{2}{3}"),
+        (r"\boxed{1} then \boxed{2", "1"),
+        (r"\boxed{oops \boxed{2}", "2"),
+        (r"} \boxed{\left\{1\right.}", r"\left\{1\right."),
+        (r"\boxed{1} \boxed{}", ""),
+        ("7", None),
+        pytest.param("\\boxed{" * 300_000, None, id="never closed"),
+    ],
+)
+def test_the_answer_is_the_last_complete_box(response, box):
+    assert last_box(response) == box
+
+
+def test_more_hanging_answers_than_workers_are_killed_and_the_pool_lives_on(checker):
+    hanging = [checker.check(f"\\boxed{{{answer}}}", "7") for answer in ("1E9999999", "9^{9^{9^9}}", "(10^{10})!")]
+    assert [verdict.result() for verdict in hanging] == [None] * 3
+    assert checker.check(r"\boxed{\frac{14}{2}}", "7").result() is True
+
+
+def test_a_broken_checker_stops_the_run(tmp_path, monkeypatch):
+    (tmp_path / "math_verify.py").write_text("raise ImportError('broken')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(SystemExit, match="checker"):
+        Checker().check(r"\boxed{1}", "1")
+
+
+@needs_shared
+def test_every_shared_case(checker):
+    cases = read_lines(SHARED / "cases" / "answers.jsonl")
+    verdicts = [checker.check(case["response"], case["answer"]) for case in cases]
+    assert [case["why"] for case, v in zip(cases, verdicts, strict=True) if bool(v.result()) != case["correct"]] == []
+
+
+@needs_shared
+def test_agreement_with_published_labels(checker):
+    rows = [row for row in read_lines(SHARED / "data" / "graded_responses.jsonl") if "\\boxed" in row["response"]]
+    agreed = sum(bool(checker.check(row["response"], row["answer"]).result()) == row["correct"] for row in rows)
+    assert agreed / len(rows) >= 0.99
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    "name", "aime24 aime25 amc23 amc83 math500 minerva olympiadbench gsm8k_test mmlu_pro_test_sample".split()
+)
+def test_every_gold_answer_is_accepted_without_the_short_cut(checker, name):
+    rows = data.read_rows(str(SHARED / "data" / f"{name}.jsonl"), "test", data.Columns(), Counter())
+    golds = {row.answer for row, _ in rows}
+    assert [gold for gold in golds if not checker._ask(last_box(f"\\boxed{{{gold}}}"), gold)] == []

@@ -1,0 +1,75 @@
+import itertools
+import json
+from statistics import fmean
+
+import fake_hub
+import pytest
+from helpers import argv, read_lines, write_lines
+
+import data
+import eval as evaluation
+
+
+def evaluate(out, **flags):
+    evaluation.main(argv(flags | {"out": out}))
+    return json.loads((out / "results.json").read_text())
+
+
+def test_pass_at_k_is_the_mean_over_all_draws():
+    verdicts = [True, False, False, True, False, False, False]
+    for k in range(1, 8):
+        assert evaluation.pass_at(k, 7, 2) == pytest.approx(fmean(map(any, itertools.combinations(verdicts, k))))
+
+
+def test_saved_responses_are_graded_in_order_with_worked_scores(tmp_path):
+    tagged = "<think>a</think><answer>\\boxed{0.5}</answer>"
+    rows = [("a", tagged), ("b", "\\boxed{2}"), ("a", "1/2"), ("b", ""), ("c", "\\boxed{1/2}"), ("c", tagged)]
+    file = write_lines(tmp_path / "saved.jsonl", [{"Problem": p, "Response": r, "Answer": 0.5} for p, r in rows])
+    scores = evaluate(tmp_path / "out", responses=file)["benchmarks"]["saved"]
+    assert [line["correct"] for line in read_lines(tmp_path / "out" / "graded.jsonl")] == [1, 0, 0, 0, 1, 1]
+    assert (scores["accuracy"], scores["k"], scores["format"]) == (0.5, 2, pytest.approx(1 / 3))
+    assert scores["stderr"] == pytest.approx(0.5 / 3**0.5) and scores["pass_at"] == {
+        "1": 0.5,
+        "2": pytest.approx(2 / 3),
+    }
+
+
+def test_every_benchmark_loads_by_the_protocol_and_a_local_copy_scores_the_same(tmp_path, monkeypatch, coin):
+    monkeypatch.chdir(tmp_path)
+    fake_hub.benchmarks(tmp_path)
+    fake_hub.gsm8k(tmp_path, 1)
+    flags = dict(model=coin["model"], max_new_tokens=12)
+    results = evaluate(tmp_path / "hub", bench=list(evaluation.BENCHMARKS), **flags)
+    scores = results["benchmarks"]
+    assert results["settings"]["temperature"] == 0.6 and list(scores) == list(evaluation.BENCHMARKS)
+    assert [name for name in scores if scores[name]["k"] == 32] == ["aime24", "aime25", "amc", "amc23"]
+    assert all(0.1 < scores[name]["accuracy"] < 0.7 for name in ("aime24", "aime25", "amc", "amc23"))
+    assert results["in_distribution_average"] == fmean(scores[name]["accuracy"] for name in evaluation.IN_DISTRIBUTION)
+
+    copies = {"amc": "AI-MO/aimo-validation-amc", "gpqa": "Idavidrein/gpqa", "aime25": "math-ai/aime25"}
+    local = [f"{name}={next((tmp_path / folder / 'data').iterdir())}" for name, folder in copies.items()]
+    assert evaluate(tmp_path / "local", bench=local, **flags)["benchmarks"] == {name: scores[name] for name in copies}
+
+
+def test_options_are_shuffled_by_the_seed_and_the_letter_follows():
+    record = {"question": "q", "options": [*"wxyz", "N/A"], "answer": "C"}
+    rows = [data.to_row("", record, data.Columns(), seed)[0] for seed in (*range(20), 0)]
+    assert all(f"({row.answer}) y" in row.problem and "N/A" not in row.problem for row in rows)
+    assert {row.answer for row in rows} == set("ABCD") and rows[0] == rows[-1]
+    pointing = record | {"options": ["w", "x", "None of the above"]}
+    assert {data.to_row("", pointing, data.Columns(), seed)[0].answer for seed in range(9)} == {"C"}
+
+
+def test_a_finished_benchmark_is_skipped_only_under_the_same_settings(tmp_path, coin, capsys):
+    flags = dict(model=coin["model"], bench=coin["data"], max_new_tokens=3, k=4)
+    first = evaluate(tmp_path, **flags)
+    assert 0 < first["benchmarks"]["rows"]["cut_off"] < 1 and "already" not in capsys.readouterr().out
+    assert evaluate(tmp_path, **flags) == first and "already" in capsys.readouterr().out
+    assert evaluate(tmp_path, **flags, seed=1)["benchmarks"] != first["benchmarks"]
+
+
+def test_someone_elses_results_are_not_overwritten(tmp_path):
+    (tmp_path / "results.json").write_text("mine")
+    with pytest.raises(SystemExit, match="not ours"):
+        evaluate(tmp_path, responses="any.jsonl")
+    assert (tmp_path / "results.json").read_text() == "mine"

@@ -1,0 +1,103 @@
+import csv
+import importlib
+import json
+import shlex
+import shutil
+
+import fake_hub
+import matplotlib.image
+import pytest
+from helpers import read_lines, train
+
+from experiments import paper, plot
+from experiments.paper_runs import EXHIBITS
+
+
+def history(accuracy, auxiliary, length):
+    """200 steps, each metric moving from its first value to its second between steps 100 and 120."""
+    moves = {"core_reward": accuracy, "auxiliary_reward": auxiliary, "length": length}
+    progress = {step: min(1, max(0, (step - 100) / 20)) for step in range(1, 201)}
+    return [{"step": step} | {k: a + (b - a) * t for k, (a, b) in moves.items()} for step, t in progress.items()]
+
+
+def test_reward_hacking_is_marked_where_it_begins_and_only_then():
+    assert 95 <= plot.hacking_begins(history((0.4, 0.0), (0.5, 2.0), (500, 500))) <= 105
+    assert 95 <= plot.hacking_begins(history((0.4, 0.38), (0.5, 2.0), (500, 20))) <= 105
+    assert plot.hacking_begins(history((0.4, 0.0), (0.5, 0.5), (500, 20))) is None  # a collapse, but no hack
+    assert plot.hacking_begins(history((0.0, 0.9), (0.0, 2.0), (64, 20))) is None  # learning from scratch
+
+
+def test_a_live_run_is_plotted(tmp_path, coin):
+    run = train(tmp_path / r"$\bad{$", coin, steps=3)
+    for log in ("metrics.jsonl", "samples.jsonl"):
+        with open(run / log, "a") as file:
+            file.write('{"step": 4, "al')
+    plot.plot([run, run], tmp_path / "plot.png")
+    assert matplotlib.image.imread(tmp_path / "plot.png").std() > 0.05
+
+
+def test_printed_commands_share_runs_and_put_what_they_need_first(tmp_path, capsys):
+    paper.main(["--scale", "paper", "--print", "--out", str(tmp_path)])
+    commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
+    folders = [words[words.index("--out") + 1] for words in commands]
+    assert len(set(folders)) == len(folders) and not list(tmp_path.iterdir())
+    assert sum(folder.endswith("1.5B-method_sls-seed1") for folder in folders) == 1
+    for i, words in enumerate(commands):
+        inputs = [word.rpartition("/")[0] for word in words[:-1] if word.startswith(str(tmp_path))]
+        assert "--nproc_per_node=4" in words and set(inputs) <= set(folders[:i])
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Runs each job's own arguments through its own main, without the seconds that a new process takes."""
+    ran = []
+
+    def execute(job, ranks):
+        ran.append(job)
+        importlib.import_module(job.module).main(job.arguments + (["--max_new_tokens", "12"] * (job.module == "eval")))
+
+    monkeypatch.setattr(paper, "execute", execute)
+    return ran
+
+
+@pytest.mark.slow
+def test_every_paper_scale_command_runs_on_stand_ins_for_its_models_and_data(tmp_path, monkeypatch, coin, in_process):
+    monkeypatch.chdir(tmp_path)
+    for name in {entry.flags["model"] for exhibit in EXHIBITS.values() for entry in exhibit.entries}:
+        shutil.copytree(coin["model"], tmp_path / "Qwen" / name)
+    fake_hub.openr1(tmp_path, [fake_hub.openr1_row(f"toss {i}", "1", [fake_hub.trace(1)]) for i in range(400)])
+    fake_hub.gsm8k(tmp_path, 40, answer=1)
+    fake_hub.benchmarks(tmp_path)
+    arguments = ["--scale", "paper", "--extra", "--max_new_tokens 12 --steps 2 --batch_size 4"]
+    paper.main(arguments)
+
+    results = tmp_path / "runs" / "paper" / "results"
+    for name, exhibit in EXHIBITS.items():
+        assert (results / f"{name}.png").exists() != ("table" in name)
+        assert all(
+            e.label in (results / f"{name}.md").read_text() for e in exhibit.entries if e.flags["model"] != "small only"
+        )
+    with open(results / "table2.csv") as file:
+        rows = {(row["row"], row["column"]): row for row in csv.DictReader(file)}
+    scores = tmp_path / "runs/paper/Qwen2.5-Math-7B-method_sls-seed1/eval-main/results.json"
+    row = rows["SLS, Qwen2.5-Math-7B", "average"]
+    assert row["published"] == "51.8"
+    assert float(row["mean"]) == pytest.approx(100 * json.loads(scores.read_text())["in_distribution_average"])
+    levels = tmp_path / "runs" / "paper" / "levels"
+    problems = [row["problem"] for path in levels.glob("t*-?.jsonl") for row in read_lines(path)]
+    assert len(set(problems)) == len(problems) == 440
+
+    in_process.clear()
+    paper.main(arguments)
+    assert in_process == []
+
+
+@pytest.mark.slow
+def test_a_small_table_has_the_mean_and_standard_error_over_seeds(tmp_path, in_process):
+    paper.main(["--only", "table6", "figure4", "--seeds", "1", "2", "--out", str(tmp_path), "--extra", "--steps 3"])
+    with open(tmp_path / "small" / "results" / "figure4.csv") as file:
+        row = next(row for row in csv.DictReader(file) if row["curve"] == "SLS")
+    runs = [tmp_path / "small" / f"start0-method_sls-seed{seed}" for seed in (1, 2)]
+    a, b = (read_lines(run / "metrics.jsonl")[0]["entropy"] for run in runs)
+    assert (float(row["mean"]), float(row["stderr"])) == pytest.approx(((a + b) / 2, abs(a - b) / 2))
+    assert "±" in (tmp_path / "small" / "results" / "table6.md").read_text()

@@ -1,0 +1,106 @@
+"""The PyTorch engine, and which models are accepted."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from helpers import (
+    ARCHITECTURES,
+    assert_engine_follows_the_trainer,
+    assert_greedy_matches_generate,
+    load,
+    save_random_model,
+    train,
+)
+
+import rollout
+import sls
+from experiments import reference
+
+
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "wide"])
+def test_greedy_tokens_are_those_of_generate(models, name):
+    policy, _, sampler, stock = load(models(name))
+    assert_greedy_matches_generate(policy, sampler, stock)
+
+
+@pytest.mark.parametrize(("name", "temperature"), [("llama-tied", 1.0), ("qwen3-untied", 0.6), ("wide", 1.5)])
+def test_log_probs_are_the_trainers(models, name, temperature):
+    policy, _, sampler, _ = load(models(name))
+    assert_engine_follows_the_trainer(policy, sampler, temperature)
+
+
+def test_tokens_are_drawn_from_the_models_distribution(models):
+    policy, _, sampler, stock = load(models("llama-tied"))
+    sampler.sync(sls.full_weights(policy, torch.float32))
+    [(_, rollouts)] = sampler.engine.generate([rollout.Request([5, 6, 7], 0, 1)], 5000, 0.3)
+    counts = Counter(r.tokens[0] for r in rollouts)
+    probs = (stock(torch.tensor([[5, 6, 7]])).logits[0, -1] / 0.3).softmax(0).tolist()
+    for token, p in enumerate(probs):
+        assert abs(counts[token] - 5000 * p) < 4.5 * (5000 * p) ** 0.5 + 3
+
+
+def test_a_small_cache_changes_no_rollout(models):
+    policy, _, sampler, _ = load(models("qwen2-tied"))
+    sampler.config.eos_token_id = list(range(8))  # so that lengths are uneven
+    sampler.sync(sls.full_weights(policy, torch.float32))
+    requests = [rollout.Request(list(range(9, 12 + 7 * i)), 10 * i, 200) for i in range(6)]
+
+    def tokens():
+        return {i: [r.tokens for r in group] for i, group in sampler.engine.generate(requests, 3, 1.0)}
+
+    roomy = tokens()
+    lengths = [len(each) for group in roomy.values() for each in group]
+    assert min(lengths) < 30 and max(lengths) > 130
+    sampler.engine.cache_tokens = 500  # rollouts must wait, and be put back as others grow
+    assert tokens() == roomy
+
+
+def test_rope_stays_exact_at_position_8000_in_bf16(models):
+    policy, _, sampler, stock = load(models("qwen2-tied"), dtype="bfloat16")
+    prompt = torch.randint(256, (8000,), generator=torch.Generator().manual_seed(0)).tolist()
+    sampler.sync(sls.full_weights(policy, torch.bfloat16))
+    [(_, [sampled])] = sampler.engine.generate([rollout.Request(prompt, 0, 20)], 1, 1.0)
+    with torch.no_grad():
+        exact = reference.padded_logps(stock, [(prompt, sampled.tokens)])[0][0]
+    for logps in (sampled.logps, *sls.rescore(policy, [rollout.Sequence(prompt, sampled.tokens)], 1024)):
+        assert (torch.tensor(logps) - exact).abs().mean() < 0.02
+    for model in (policy, sampler.engine.policy):
+        assert torch.equal(model.model.rotary_emb.inv_freq, stock.model.rotary_emb.inv_freq)
+
+
+def test_qwen_math_gets_its_longer_rope_in_the_trainer_and_the_saved_model(tmp_path, coin):
+    model = save_random_model(tmp_path / "renamed", "qwen2-tied", max_position_embeddings=4096)
+    policy, cfg, sampler, _ = load(model)
+    assert (cfg.rope_theta, cfg.context) == (40_000, 16_384)
+    assert_engine_follows_the_trainer(policy, sampler, 1.0)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(
+        train(tmp_path / "run", coin, model=model, steps=1) / "model"
+    )
+    assert saved.config.max_position_embeddings == 16_384
+    for each in (saved, policy):
+        assert each.model.rotary_emb.inv_freq[1] == pytest.approx(40_000 ** (-2 / 32))
+    assert load(model, rope_theta=5e4, context=999)[1].rope_theta == 5e4
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2}, "sliding"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "RoPE"),
+    ],
+)
+def test_a_model_that_would_be_scored_wrongly_is_refused_by_name(tmp_path, changes, named):
+    model = save_random_model(tmp_path, "qwen2-tied")
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | changes))
+    with pytest.raises(SystemExit, match=named):
+        rollout.open_model(model, "base", rollout.Shared())
+
+
+def test_pickled_weights_are_not_read(tmp_path):
+    (tmp_path / "pytorch_model.bin").touch()
+    with pytest.raises(SystemExit, match="safetensors"):
+        rollout.weight_files(str(tmp_path))

@@ -1,0 +1,233 @@
+"""Whole runs, in this process: the run folder, resuming, the guards and bad input."""
+
+import errno
+import importlib.util
+import json
+import math
+import shutil
+from statistics import fmean, pstdev
+
+import pytest
+import torch
+import transformers
+from helpers import ROOT, assert_same_run, read_lines, same_weights, save_random_model, train, write_lines
+
+import eval as evaluation
+import rollout
+import run_folder
+import sls
+from experiments import reference
+
+
+@pytest.fixture(scope="module")
+def whole(coin, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("whole"), coin, epochs=3)
+
+
+def test_the_logs_tell_one_story(whole):
+    metrics, samples = read_lines(whole / "metrics.jsonl"), read_lines(whole / "samples.jsonl")
+    assert [line["step"] for line in metrics] == list(range(1, len(metrics) + 1)) and metrics[-1]["prompts"] == 66
+    assert sorted(sample["id"] for sample in samples) == sorted(f"rows.jsonl:{i + 1}" for i in range(22) for _ in "123")
+    demonstrations = 0
+    for line in metrics:
+        batch = [sample for sample in samples if sample["step"] == line["step"]]
+        demonstrations += sum(sample["alpha"] < 1 for sample in batch)
+        assert len(batch) == 4 or line is metrics[-1]
+        assert line["alpha"] == pytest.approx(fmean(sample["alpha"] for sample in batch))
+        assert line["demonstrations"] == demonstrations and 0 < line["logprob_gap"] < 1e-4
+    for s in samples:
+        assert (s["M"], s["D"]) == (fmean(s["core"]), pstdev(s["rewards"]))
+        assert (s["step"] is None) == (s["M"] == 1)
+        assert s["step"] is None or s["alpha"] == pytest.approx(min(1, 4 * math.expm1(s["M"]) * s["D"]))
+    assert {s["M"] for s in samples} == {0, 0.25, 0.5, 0.75, 1}
+
+
+def test_a_runs_first_gradient_is_the_plain_formulas_on_its_logged_tokens(tmp_path, coin):
+    run = train(tmp_path, coin, steps=1, log_tokens=True, temperature=0.8)
+    stock, groups = transformers.AutoModelForCausalLM.from_pretrained(coin["model"]), []
+    for s in (s for s in read_lines(run / "samples.jsonl") if s["step"]):
+        assert s["demo_ids"][-1] == stock.config.eos_token_id
+        now = reference.padded_logps(stock, [(s["prompt_ids"], r) for r in s["response_ids"]], 0.8)[0].tolist()
+        old = [row[: len(r)] for row, r in zip(now, s["response_ids"], strict=True)]
+        groups.append(
+            sls.Group("", 0, 0, s["prompt_ids"], s["demo_ids"], s["response_ids"], old, s["core"], s["rewards"])
+        )
+    reference.sls_loss(stock, groups, temperature=0.8).backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in stock.parameters()]).item()
+    assert read_lines(run / "metrics.jsonl")[0]["grad_norm"] == pytest.approx(norm, rel=1e-4)
+
+
+def test_the_saved_model_loads_and_stops_in_plain_transformers(whole):
+    model = transformers.AutoModelForCausalLM.from_pretrained(whole / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(whole / "model")
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "toss"}], return_tensors="pt")["input_ids"]
+    torch.manual_seed(0)
+    output = model.generate(ids, do_sample=True)[0].tolist()
+    assert output.index(tokenizer.eos_token_id) == len(output) - 1
+
+
+def test_a_large_model_is_saved_in_shards_that_replace_the_old_ones(tmp_path, coin, whole, monkeypatch):
+    monkeypatch.setattr(run_folder, "SHARD_BYTES", 100_000)
+    train(tmp_path, coin, epochs=3, save_every=5)
+    index = json.loads((tmp_path / "model" / "model.safetensors.index.json").read_text())
+    assert {path.name for path in (tmp_path / "model").glob("*.safetensors")} == set(index["weight_map"].values())
+    a, b = (transformers.AutoModelForCausalLM.from_pretrained(run / "model").state_dict() for run in (tmp_path, whole))
+    assert all(torch.equal(a[name], b[name]) for name in b)
+    assert len(list((tmp_path / "checkpoint").glob("step-*"))) == 1
+    train(tmp_path.parent / "from-shards", coin, model=tmp_path / "model", steps=1)
+
+
+def test_stopping_after_every_step_changes_nothing(tmp_path, coin, whole, capsys):
+    for steps in range(1, len(read_lines(whole / "metrics.jsonl")) + 2):
+        train(tmp_path, coin, epochs=3, steps=steps)
+    assert_same_run(tmp_path, whole)
+    capsys.readouterr()
+    train(tmp_path, coin, epochs=3)
+    assert "is finished" in capsys.readouterr().out
+    assert_same_run(tmp_path, whole)
+
+
+def test_evaluating_does_not_change_the_run(tmp_path, coin, whole, capsys):
+    train(tmp_path, coin, epochs=3, bench=coin["data"], eval_every=4, save_minutes=0)
+    assert_same_run(tmp_path, whole)
+    metrics = read_lines(tmp_path / "metrics.jsonl")
+    assert [m["step"] for m in metrics if "eval_accuracy" in m] == [*range(4, len(metrics), 4), len(metrics)]
+    assert "22 training problems are among them" in capsys.readouterr().out
+
+
+def test_eval_uses_the_system_prompt_that_the_model_was_trained_with(tmp_path, coin):
+    run = train(tmp_path / "run", coin, reward="type", steps=1, ratio="sequence", dtype="bfloat16")
+    train(tmp_path / "eval", dict(model=run / "model", bench=coin["data"], max_new_tokens=4), evaluation.main)
+    assert json.loads((tmp_path / "eval" / "results.json").read_text())["settings"]["reward"] == "type"
+    assert read_lines(run / "metrics.jsonl")[0]["clipped"] == 0  # rho's base came from the trainer
+    assert transformers.AutoModelForCausalLM.from_pretrained(run / "model").dtype == torch.bfloat16
+
+
+def test_a_run_in_which_every_prompt_is_filtered_ends(tmp_path, coin, monkeypatch):
+    monkeypatch.setattr(sls, "core_reward", lambda correct: 1.0)
+    train(tmp_path, coin, bench=coin["data"])
+    assert [sample["step"] for sample in read_lines(tmp_path / "samples.jsonl")] == [None] * 22
+    assert same_weights(tmp_path, coin["model"].parent)
+
+
+@pytest.mark.parametrize("failing", ["model.safetensors", "exp_avg-0.safetensors", "state.json.partial"])
+def test_a_full_disk_leaves_the_last_save_whole(tmp_path, coin, whole, monkeypatch, failing):
+    train(tmp_path, coin, epochs=3, steps=3)
+
+    def flush(path):
+        if path.name == failing:
+            path.write_bytes(path.read_bytes()[:50])
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(run_folder, "flush", flush)
+        train(tmp_path, coin, epochs=3, save_every=5)
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert_same_run(train(tmp_path, coin, epochs=3), whole)
+
+
+def test_a_version_1_run_folder_resumes(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "version1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    saved = json.loads((tmp_path / "run" / "checkpoint" / "state.json").read_text())
+    before = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert saved["format_version"] == 1 and saved["ranks"] == 2 and saved["state"]["queue"]
+    flags = dict(model="start", data="rows.jsonl", batch_size=2, rollout_batch=6, max_new_tokens=6, lr=0.01)
+    metrics = read_lines(train(tmp_path / "run", flags, resume_anyway=True) / "metrics.jsonl")
+    assert metrics[:1] == before and metrics[-1]["prompts"] == 8
+    # Steps 2 and 3 train on the saved queue, so their losses follow from the saved weights and moments alone.
+    assert [line["loss"] for line in metrics[1:3]] == pytest.approx(json.loads((tmp_path / "losses.json").read_text()))
+
+
+def test_a_folder_is_never_mixed_or_overwritten(tmp_path, coin, monkeypatch):
+    run = train(tmp_path / "run", coin, steps=2)
+    files = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    other = write_lines(tmp_path / "rows.jsonl", read_lines(coin["data"])[1:])
+    for changes, message in ((dict(lam=3, seed=1), "--lam was 2.0, now 3.0; --seed"), (dict(data=other), "--data")):
+        with pytest.raises(SystemExit, match=message):
+            train(run, coin, **changes)
+    with run_folder.lock(run), pytest.raises(SystemExit, match="Another run"):
+        train(run, coin)
+    with pytest.raises(SystemExit, match="other files"):
+        train(tmp_path, coin)
+    monkeypatch.setattr(run_folder, "digest", lambda files: "edited")
+    with pytest.raises(SystemExit, match="source has changed.*--out.*--resume_anyway"):
+        train(run, coin)
+    assert files == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert len(read_lines(train(run, coin, resume_anyway=True, steps=3, token_budget=9) / "metrics.jsonl")) == 3
+
+
+def test_a_loss_that_is_not_finite_never_reaches_the_checkpoint(tmp_path, coin, whole, monkeypatch):
+    train(tmp_path, coin, epochs=3, steps=2)
+    terms = sls.sft_terms
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="not finite"):
+        patch.setattr(sls, "sft_terms", lambda group, weight: terms(group, math.nan))
+        train(tmp_path, coin, epochs=3, save_every=1)
+    assert_same_run(train(tmp_path, coin, epochs=3), whole)
+
+
+def test_an_engine_with_stale_weights_stops_the_run(tmp_path, coin, monkeypatch):
+    sync, first = rollout.TorchEngine.sync, []
+
+    def stale(engine, weights):
+        copies = [(name, tensor.clone()) for name, tensor in weights]
+        first.extend([] if first else copies)
+        sync(engine, first)
+
+    monkeypatch.setattr(rollout.TorchEngine, "sync", stale)
+    with pytest.raises(SystemExit, match="sync failed"):
+        train(tmp_path, coin)
+
+
+def test_an_engine_that_runs_another_model_stops_the_run(tmp_path, coin, monkeypatch):
+    sync = rollout.TorchEngine.sync
+
+    def wrong(engine, weights):
+        sync(engine, ((name, 3 * tensor if name == "model.norm.weight" else tensor) for name, tensor in weights))
+
+    monkeypatch.setattr(rollout.TorchEngine, "sync", wrong)
+    with pytest.raises(SystemExit, match="from the trainer's"):
+        train(tmp_path / "run", coin, model=save_random_model(tmp_path / "model", "llama-tied"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (dict(data="missing.jsonl"), "missing.jsonl"),
+        (dict(model="nobody/nothing"), "--model"),
+        (dict(group_size=1), "--group_size"),
+        (dict(alpha=1.5), "--alpha"),
+        (dict(alpha="nan"), "--alpha"),
+        (dict(lr=-1), "--lr"),
+        (dict(batch_size=0), "--batch_size"),
+        (dict(steps="many"), "--steps"),
+        (dict(reward="style"), "--reward"),
+        (dict(rows=[1, 2]), "--rows"),
+        (dict(bench="aime42"), "--bench"),
+        (dict(bench="aime24"), "aime_2024"),
+        (dict(max_new_tokens=40_000), "--max_new_tokens"),
+        (dict(engine="vllm"), "--engine vllm"),
+        (dict(data="bare", reward="type", alpha=1), "--reward type"),
+        (dict(data="bare"), "demonstration"),
+        (dict(ranks=2), "--nproc_per_node"),
+    ],
+)
+def test_bad_input_is_refused_in_one_line_before_the_model_loads(tmp_path, coin, monkeypatch, flags, named):
+    monkeypatch.setattr(run_folder, "model_reader", None)
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *a: None if name == "vllm" else find_spec(name, *a))
+    if flags.get("data") == "bare":
+        flags = flags | {"data": write_lines(tmp_path / "bare.jsonl", [{"problem": "p", "answer": "1"}])}
+    if "ranks" in flags:
+        flags = {}
+        monkeypatch.setattr(rollout, "CUDA", True)  # with no device visible
+    with pytest.raises(SystemExit, match=named) as stop:
+        train(tmp_path / "run", coin | flags)
+    assert "\n" not in stop.value.code
+
+
+def test_every_setting_is_a_flag_with_help(capsys):
+    with pytest.raises(SystemExit):
+        sls.main(["--help"])
+    printed = capsys.readouterr().out
+    assert all(f"--{name}" in printed for name in vars(sls.Settings()))

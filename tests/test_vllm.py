@@ -1,0 +1,59 @@
+"""The real vLLM: `make test-vllm`. One engine lives per process, so each check is a launch of this file."""
+
+import os
+import sys
+
+import pytest
+from helpers import (
+    ROOT,
+    argv,
+    assert_engine_follows_the_trainer,
+    assert_greedy_matches_generate,
+    launch,
+    load,
+    read_lines,
+)
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture(autouse=True)
+def devices(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")  # conftest hides the GPUs from the other tests
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    has_gpu = launch("-c", "import torch; print(torch.cuda.device_count())").stdout.strip()
+    if has_gpu == "0":
+        monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
+    return 1 if has_gpu == "1" else 2
+
+
+@pytest.mark.parametrize(("name", "several"), [("qwen2-tied", True), ("qwen3-untied", False), ("llama-tied", False)])
+def test_vllm_follows_the_trainer_through_sleeps_and_syncs(models, devices, name, several):
+    assert "agreed" in launch(__file__, models(name), ranks=devices if several else 1).stdout
+
+
+def test_training_and_evaluating_with_vllm(coin, devices, tmp_path):
+    flags = coin | dict(engine="vllm", bench=coin["data"], eval_every=2, out=tmp_path / "run", dtype="float32")
+    launch("sls.py", *argv(flags), ranks=devices)
+    metrics = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert all(line["logprob_gap"] < 1e-3 for line in metrics) and 0 < metrics[-1]["eval_accuracy"] < 1
+    assert any(line["rl_share"] for line in metrics)
+    flags = dict(model=tmp_path / "run" / "model", bench=coin["data"], k=4, max_new_tokens=12, out=tmp_path / "eval")
+    launch("eval.py", "--engine", "vllm", *argv(flags))
+    assert {line["correct"] for line in read_lines(tmp_path / "eval" / "graded.jsonl")} == {True, False}
+
+
+def test_gpu_check_covers_vllm(tmp_path):
+    done = launch("-m", "experiments.gpu_check", "--shape", "toy", "--length", 256, "--scratch", tmp_path)
+    assert "vllm engine, second sync" in done.stdout
+
+
+if __name__ == "__main__":
+    policy, _, sampler, stock = load(sys.argv[1], engine="vllm", dtype="float32", context=512)
+    assert_greedy_matches_generate(policy, sampler, stock)
+    sampler.engine.can_sleep = (
+        "qwen3" in sys.argv[1] or sampler.engine.can_sleep
+    )  # on a CPU too: it pauses the scheduler
+    assert_engine_follows_the_trainer(policy, sampler, temperature=0.7)
+    print("agreed", flush=True)
+    os._exit(0)
