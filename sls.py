@@ -38,7 +38,7 @@ import eval as evaluation
 import rollout
 import run_folder
 from rewards import REWARDS, Checker, core_reward, exact, normalised_core
-from rollout import CUDA, DEVICE, RANK, WORLD, Policy, Sampler, Sequence, Weights, gather, on_device
+from rollout import CUDA, DEVICE, WORLD, Policy, Sampler, Sequence, Weights, gather, on_device
 from run_folder import Log, RunFolder, say
 
 # ---- Settings: every field is a flag, as are those of rollout.Shared -------------------------------------

@@ -31,6 +31,7 @@ LARGE = "Qwen2.5-Math-7B"
 SCORES = ["benchmarks"]  # a column for each benchmark of the suite, and their average
 OTHER_BASELINES = ["dr_grpo", "chord_phi", "hpt", "nft", "rft", "dpo"]  # not in the paper's tables
 APPENDIX_D: dict[str, Any] = dict(model=LARGE, eval_every=20)
+ONLINE = APPENDIX_D | dict(level="all", steps=120)  # every level, filtered as it is sampled
 ALPHAS = [
     run("Random", "sls", "73.5 9.1 9.4 47.5 34.9 18.9 23.2 90.7", reward="format", alpha="random"),
     run("Static", "sls", "75.8 11.2 9.3 45.0 35.3 27.5 21.2 87.3", reward="format", alpha=0.5),
@@ -52,12 +53,14 @@ EXHIBITS = {
     ]),
     "table2": Exhibit("Overall performance", SCORES, [
         *both_sizes("Base", None, "38.6 4.2 2.6 26.4 18.0 18.5 21.7", "67.0 16.7 7.0 49.7 35.1 34.1 28.3"),
-        *both_sizes("Instruct", None, "71.6 9.7 7.6 44.7 33.4 30.0 30.3", "82.0 9.3 7.9 49.3 37.1 45.7 32.2", "-Instruct"),
+        *both_sizes("Instruct", None, "71.6 9.7 7.6 44.7 33.4 30.0 30.3", "82.0 9.3 7.9 49.3 37.1 45.7 32.2",
+                    suffix="-Instruct"),
         *both_sizes("GRPO", "grpo", "68.7 10.0 5.2 46.5 32.6 27.1 24.2", "82.6 17.5 12.8 59.5 43.1 50.0 36.3"),
         *both_sizes("DAPO", "dapo", "67.6 9.4 5.2 42.2 31.1 24.3 25.7", "81.2 16.8 10.5 59.3 42.0 51.4 34.3"),
         *both_sizes("SFT", "sft", "65.6 10.4 10.9 39.7 31.7 27.1 12.6", "80.8 24.1 22.1 61.1 47.0 47.1 31.8"),
         *both_sizes("LUFFY", "luffy", "75.4 13.1 8.8 50.5 37.0 34.3 29.3", "84.2 17.9 14.4 63.4 45.0 52.9 37.4"),
-        *both_sizes("SFT-then-RL", "sft_then_rl", "73.5 10.7 9.0 44.6 34.5 30.3 23.2", "83.1 20.5 16.8 63.1 45.9 44.4 36.5"),
+        *both_sizes("SFT-then-RL", "sft_then_rl", "73.5 10.7 9.0 44.6 34.5 30.3 23.2",
+                    "83.1 20.5 16.8 63.1 45.9 44.4 36.5"),
         *both_sizes("ReLIFT", "relift", "74.0 11.4 9.3 48.7 35.9 27.1 24.2", "84.6 23.7 17.3 66.8 48.1 51.4 35.9"),
         *both_sizes("CHORD", "chord", "76.2 13.1 10.5 51.3 37.8 40.0 25.8", "87.2 23.2 19.3 65.8 48.9 51.4 40.4"),
         *both_sizes("SLS", "sls", "80.2 14.8 13.3 54.2 40.6 42.9 30.8", "90.0 26.9 21.3 68.8 51.8 54.3 42.4"),
@@ -106,14 +109,14 @@ EXHIBITS = {
         run("NFT", "nft", "32.0 83.2 18.3 88.5 47.3 40.8 51.7", LARGE),
     ], "nft"),
     "figure1": Exhibit("A static alpha on easy and on hard prompts", ["eval_accuracy"], [
-        run(f"alpha {alpha}, {keep}", "sls", reward="format", alpha=alpha, keep=keep, level="all", steps=120, **APPENDIX_D)
+        run(f"alpha {alpha}, {keep}", "sls", reward="format", alpha=alpha, keep=keep, **ONLINE)
         for alpha in (0.1, 0.9) for keep in ("easy", "hard")
     ]),
     "figure2": Exhibit("SFT at each level of mastery", ["eval_accuracy"], [
         run(f"level {level}", "sft", level=level, **APPENDIX_D) for level in range(5)
     ]),
     "figure3": Exhibit("RL in each band of dispersion", ["eval_accuracy", "eval_reward"], [
-        run(keep, "grpo", reward="format", keep=keep, level="all", steps=120, **APPENDIX_D)
+        run(keep, "grpo", reward="format", keep=keep, **ONLINE)
         for keep in ("low", "medium", "high")
     ]),
     "figure4": Exhibit("Entropy", ["entropy"], [run("RL", "grpo"), run("SLS", "sls")]),

@@ -87,7 +87,8 @@ def test_agreement_with_published_labels(checker):
 
 @needs_shared
 @pytest.mark.parametrize(
-    "name", "aime24 aime25 amc23 amc83 math500 minerva olympiadbench gsm8k_test mmlu_pro_test_sample".split()
+    "name",
+    ["aime24", "aime25", "amc23", "amc83", "math500", "minerva", "olympiadbench", "gsm8k_test", "mmlu_pro_test_sample"],
 )
 def test_every_gold_answer_is_accepted_without_the_short_cut(checker, name):
     rows = data.read_rows(str(SHARED / "data" / f"{name}.jsonl"), "test", data.Columns(), Counter())

@@ -149,7 +149,15 @@ def test_every_row_is_used_or_counted(tmp_path, prepared):
 
 
 @pytest.mark.parametrize("name", REWARDS)
-@pytest.mark.parametrize("source", ["made up", pytest.param("gsm8k_test", marks=needs_shared), pytest.param("r1_traces_not_openr1", marks=needs_shared), pytest.param("openr1_messages", marks=needs_shared)])  # fmt: skip
+@pytest.mark.parametrize(
+    "source",
+    [
+        "made up",
+        pytest.param("gsm8k_test", marks=needs_shared),
+        pytest.param("r1_traces_not_openr1", marks=needs_shared),
+        pytest.param("openr1_messages", marks=needs_shared),
+    ],
+)
 def test_demonstrations_earn_the_maximum(tmp_path, prepared, checker, name, source):
     solutions = ["Plain.", trace(1), "<think>\\boxed{1}</think>Done.", "<think>a</think><answer>\\boxed{1}</answer>"]
     records = [{"problem": "p", "answer": "1", "solution": solution} for solution in solutions]
@@ -242,7 +250,9 @@ def qwen_like_tokenizer():
     tokenizer = data.builtin_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     turn = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}"
-    tokenizer.chat_template = "{% for m in messages %}" + turn + "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"  # fmt: skip
+    tokenizer.chat_template = (
+        "{% for m in messages %}" + turn + "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"
+    )
     return tokenizer
 
 
