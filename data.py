@@ -16,6 +16,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -138,12 +139,19 @@ def file_records(path: Path, header: tuple[str, ...]) -> Iterator[Record]:
         sys.exit(f"{path}: {first_line(error)}")
 
 
+# With one backslash, \frac, \boxed, \times, \right and \neq are valid JSON, and would decode to control characters.
+BACKSLASH = re.compile(
+    r"\\\\|\\(?=[bf][a-z]{2}|t(imes|ext[a-z]*\{|heta|frac|riangle|an ?[\\(^{])|r(ight|ho|angle)|neq[ \d\\](?!\d* *=))"
+)
+
+
 def json_records(file: TextIO) -> Iterator[Record]:
     """JSON Lines, or one array, whose rows are then numbered by their place in it."""
 
     def decode(text: str, line: int) -> Any:
         try:
-            return json.loads(text.rstrip(), parse_int=str, parse_float=str, parse_constant=lambda _: None)
+            text = BACKSLASH.sub(lambda _: r"\\", text.rstrip())
+            return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
         except json.JSONDecodeError as error:
             hint = r" In JSON, a backslash is written \\." if "escape" in error.msg else ""
             raise ValueError(f"line {line + error.lineno - 1} is not valid JSON ({error.msg}).{hint}") from None
@@ -175,12 +183,13 @@ def table_records(file: TextIO, header: tuple[str, ...]) -> Iterator[Record]:
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"line {skipped} names the column {repeated[0]!r} twice.")
     reader = csv.reader(file, delimiter=found[0], strict=True)
-    n = skipped + 1
+    n, widths = skipped + 1, set()
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise csv.Error(f"{len(cells)} values under {len(names)} columns")
             if any(cell.strip() for cell in cells) and [cell.strip().lower() for cell in cells] != names:
+                widths.add(len(cells))  # empty cells beyond the header are harmless only if every row has them
+                if max(widths) > len(names) and (len(widths) > 1 or "".join(cells[len(names) :]).strip()):
+                    raise csv.Error(f"{max(widths)} values under {len(names)} columns")
                 yield n, dict.fromkeys(names) | dict(zip(names, cells, strict=False))
             n = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -189,19 +198,24 @@ def table_records(file: TextIO, header: tuple[str, ...]) -> Iterator[Record]:
 
 # ---- Records to rows -------------------------------------------------------------------------------------
 
-# In JSON, \frac, \boxed, \times, \right and \neq with one backslash are valid, and read as control characters.
-LOST_BACKSLASH = re.compile(
-    r"[\b\f](?=[a-z]{2})|\t(?=imes|ext[a-z]*\{|heta|frac|riangle|an ?[\\(^{])|\r(?=ight|ho|angle)|\n(?=eq[ \d\\](?!=))"
-)
 
-
-def text(value: Any) -> str:
-    """A cell's value as it was typed."""
+def text(value: Any, separator: str = "\n") -> str:
+    """A cell's value as it was typed. A list, such as a solution's steps or a message's parts, is joined."""
     if isinstance(value, list):
-        return ", ".join(map(text, value))
-    if value is None or value != value:  # null, or the NaN that pandas writes for an empty cell
-        return ""
-    return LOST_BACKSLASH.sub(lambda lost: json.dumps(lost[0])[1:-1], str(value)).strip()
+        return separator.join(map(text, value))
+    if isinstance(value, dict):
+        if value.get("type") != "text":
+            raise ValueError(f"a nested object with the keys {', '.join(value)} stands where text should.")
+        return text(value.get("text"))
+    return "" if value is None or value != value else str(value).strip()  # pandas writes NaN for an empty cell
+
+
+def split_answer(cell: str) -> tuple[str, str]:
+    """(The answer, the worked solution if the cell holds one.) GSM8K's have <<notes>> and end in "#### 72"."""
+    if final := re.search(r"(?:^|\s)#### *(\S+)$", cell):
+        return final[1], re.sub(r"<<[^<>]*>>", "", cell[: final.start()]).strip()
+    box = last_box(cell)
+    return (box, cell if len(cell) > len(box) + len("$\\boxed{}$.") else "") if box else (cell, "")
 
 
 def read_rows(
@@ -233,43 +247,40 @@ def read_rows(
 
 
 def to_row(row_id: str, record: dict[str, Any], columns: Columns, seed: int) -> tuple[Row, list[str]]:
-    def cell(column: str, role: str = "") -> Any:
+    def cell(column: str, role: str) -> Any:
         value = columns.pick(column, record)
-        if role and isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
-            value = [turn.get("content") for turn in value if turn.get("role") == role]
+        if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
+            value = [turn.get("content") for turn in value if turn["role"] == role]
             if len(value) > 1:
                 raise ValueError(f"the conversation has {len(value)} {role} turns, and only one is supported.")
-        if any(isinstance(part, dict) for part in (value if isinstance(value, list) else [value])):
-            raise ValueError(f"the {column} is a nested object, not text.")
         return value
 
-    problem, answer, offered = text(cell("problem", "user")), text(cell("answer")), cell("solution", "assistant")
-    solutions = list(map(text, offered if isinstance(offered, list) else [offered]))
-    label = next((name for name in TYPES if name.lower() == text(cell("type")).lower()), "")
-    if offered is record.get("generations"):  # OpenR1: drop the traces that the Hub itself marks as bad
-        for flags in (record.get("correctness_math_verify"), record.get("is_reasoning_complete")):
-            solutions = ["" if (flags or [])[i : i + 1] == [False] else s for i, s in enumerate(solutions)]
-    solutions = list(filter(None, solutions))
-
-    for worked in (answer, *solutions[:1]):  # GSM8K: a solution with <<notes>> that ends in "#### 72"
-        if (final := re.search(r"(?:^|\s)#### *(\S+)$", worked)) and (worked is answer or not last_box(worked)):
-            steps = re.sub(r"<<[^<>]*>>", "", worked[: final.start()]).strip()
-            solutions = solutions if worked is answer and solutions else [steps] if steps else []
-            answer, label = final[1] if worked is answer or not answer else answer, label or "Primary Math"
-            break
+    problem, given = text(cell("problem", "user")), text(columns.pick("answer", record), ", ")
+    label = next((name for name in TYPES if name.lower() == text(columns.pick("type", record)).lower()), "")
+    answer, worked = split_answer(given)
+    offered = columns.pick("solution", record)
+    if isinstance(offered, list) and offered is record.get("generations"):  # OpenR1: traces, and the Hub's flags
+        flags = [record.get(name) or [] for name in ("correctness_math_verify", "is_reasoning_complete")]
+        solutions = [text(trace) for i, trace in enumerate(offered) if all(f[i : i + 1] != [False] for f in flags)]
+    else:
+        solutions = [text(cell("solution", "assistant")) or worked]
+        if last_box(solutions[0]) is None and (parts := split_answer(solutions[0]))[1]:  # GSM8K's form, renamed
+            answer, solutions, given = answer or parts[0], [parts[1]], "####"
+    label = label or ("Primary Math" if "####" in given else "")  # Appendix C
     answer = answer or next(filter(None, map(last_box, solutions)), "")
 
+    options = record.get("options") or record.get("choices")
     if "incorrect answer 1" in record:  # GPQA
         options = [answer, *(text(record.get(f"incorrect answer {i}")) for i in (1, 2, 3))]
         problem, answer = multiple_choice(problem, options, 0, seed)
-    elif isinstance(record.get("options"), list) and record["options"] and answer:  # MMLU-Pro
-        options = [option for option in map(text, record["options"]) if option != "N/A"]
-        names = [*(chr(ord("A") + i) for i in range(len(options))), *options]
+    elif options and answer:  # MMLU-Pro
+        listed = [option for option in map(text, options) if option != "N/A"] if isinstance(options, list) else []
+        names = [*(chr(ord("A") + i) for i in range(len(listed))), *listed]
         if answer not in names:
-            raise ValueError(f"the answer {answer!r} is neither an option nor an option's letter.")
-        problem, answer = multiple_choice(problem, options, names.index(answer) % len(options), seed)
+            raise ValueError(f"the options must be a list, and the answer {answer!r} one of them or its letter.")
+        problem, answer = multiple_choice(problem, listed, names.index(answer) % len(listed), seed)
         solutions = []  # they would speak of the letters before shuffling
-    return Row(row_id, problem, answer, "", label), solutions
+    return Row(row_id, problem, answer, "", label), list(filter(None, solutions))
 
 
 def multiple_choice(question: str, options: list[str], right: int, seed: int) -> tuple[str, str]:
@@ -422,17 +433,19 @@ def digest(parts: Iterable[str | Path]) -> str:
     return sha.hexdigest()[:16]
 
 
-def cached(source: str, columns: Columns, recipe: Recipe, chat: Chat, checker: Checker) -> Path:
-    """A file of the prepared rows, with their notes beside it. One process prepares it while the others wait."""
-    from importlib.metadata import version
-
+def cache_folder() -> Path:
     folder = Path(os.environ.get("SLS_CACHE") or Path.home() / ".cache" / "sls")
     folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cached(source: str, columns: Columns, recipe: Recipe, chat: Chat, checker: Checker) -> Path:
+    """A file of the prepared rows, with their notes beside it. One process prepares it while the others wait."""
     local = Path(source if Path(source).exists() else source.split(":")[0])
     content = local if local.exists() or source.startswith("builtin:") else open_dataset(source, "train")[0]
     settings = [source, recipe, [columns.names(column) for column in COLUMNS], version("math-verify")]
     key = digest([repr(settings), content, chat.fingerprint(), Path(__file__), Path(rewards.__file__)])
-    path, notes = folder / f"{key}.jsonl", Counter[str]()
+    path, notes = cache_folder() / f"{key}.jsonl", Counter[str]()
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             with open(path.with_suffix(".partial"), "w", encoding="utf-8") as file:

@@ -22,7 +22,7 @@ import data
 import rewards
 import rollout
 from data import Chat, Columns, Row
-from rewards import REWARDS, Checker, format_reward, last_box, type_reward
+from rewards import REWARDS, TYPES, Checker, format_reward, last_box, type_reward
 from rollout import DEVICE, RANK, WORLD, Policy, Sampler, Shared, Weights, gather
 from run_folder import json_lines, lock, model_reader, parse_flags, run_command, say, write
 
@@ -110,7 +110,7 @@ def graded_line(problem: int, row: Row, response: str, verdict: bool | None) -> 
         "correct": bool(verdict),
         "killed": verdict is None,
         "format": format_reward(response) / REWARDS["format"].high,
-        "type": type_reward(response, row.type) if row.type else None,
+        "type": type_reward(response, row.type) if row.type.lower() in map(str.lower, TYPES) else None,
     }
 
 
@@ -242,24 +242,29 @@ def stored_weights(model: str, config: Any, seed: int) -> Weights:
 def evaluate_stored(model: str, sampler: Sampler, benchmarks: list[Benchmark], temperature: float, out: Path) -> None:
     files = [] if model == "tiny" else rollout.weight_files(model)
     version = data.digest(f"{file.resolve()} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in files)
-    rollout.start_ranks()
+    rollout.start_ranks(inputs=data.digest([json.dumps(benchmarks)]))
     weights = stored_weights(model, sampler.config, sampler.cfg.seed)
     evaluate(sampler, weights, gather(version)[0], benchmarks, temperature, out)
     gather(None)  # no rank leaves while another still needs it
 
 
 def grade_file(path: str, cfg: Settings, checker: Checker) -> list[dict[str, Any]]:
-    """Rows with the same problem column, where there is one, count as one problem's k responses."""
-    names, pending = (cfg.solution_column or "response").lower(), []
+    """A list of responses, or rows with the same problem, count as one problem's k responses."""
+    column, pending = (cfg.solution_column or "response").lower(), []
     problems: dict[Any, int] = {}
-    for n, record in data.records(path, "test", (names,)):
-        answer = data.text(cfg.pick("answer", record))
-        if names not in record or not answer:
-            sys.exit(f"{path}: line {n} needs a {names} and an answer. See --solution_column and --answer_column.")
-        label = data.text(cfg.pick("type", record))
-        row, response = Row(f"{Path(path).name}:{n}", "", answer, "", label), data.text(record[names])
-        key = (data.text(record.get("benchmark")), data.text(cfg.pick("problem", record)) or n)
-        pending.append((problems.setdefault(key, len(problems)), row, response, checker.check(response, answer)))
+    for n, record in data.records(path, "test", (column,)):
+        try:
+            answer = data.split_answer(data.text(cfg.pick("answer", record), ", "))[0]
+            if column not in record or not answer:
+                raise ValueError(f"it needs a {column} and an answer. See --solution_column and --answer_column.")
+            responses = list(map(data.text, record[column] if isinstance(record[column], list) else [record[column]]))
+        except ValueError as error:
+            sys.exit(f"{path}: line {n}: {error}")
+        row = Row(f"{Path(path).name}:{n}", "", answer, "", str(cfg.pick("type", record) or ""))
+        i = problems.setdefault(
+            (str(record.get("benchmark")), str(cfg.pick("problem", record) or row.id)), len(problems)
+        )
+        pending += [(i, row, response, checker.check(response, answer)) for response in responses]
     if not pending:
         sys.exit(f"{path} has no rows.")
     return [graded_line(i, row, response, verdict.result()) for i, row, response, verdict in pending]

@@ -120,8 +120,11 @@ GROUPED = r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"  # 1,000 is a number, unless the ot
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "dozen": 12}
 NOT_UNITS = (  # words that change or deny the number before them
     r"\b(or|and|not|no|is|are|was|if|but|than|least|most|more|less|fewer|plus|minus|over|maybe|perhaps|possibly"
-    r"|probably|unless|except|wrong|false|incorrect|impossible|factorial|pi|half|halves|[a-z]{3,}ths?(?<!month)"
+    r"|probably|unless|except|wrong|false|incorrect|impossible|factorial|pi|sin|cos|tan|log|ln|sqrt|half|halves|[a-z]{3,}ths?(?<!month)"
     r"(?<!months)|thirds?|quarter|\w+illions?|thousands|hundreds|dozens)\b|^(squared|cubed|[b-eik-kno-rt-ux-z])$"
+)
+SECOND_THOUGHTS = (
+    r"(^|[\s(,])[A-J]\)|(^|, ?|\b(or|and|maybe) )[A-J]([.:]|$)|^is (not|wrong|incorrect)"  # after an option
 )
 UNITS = (  # the spellings of units that are often confused: 5 cm is not 5 m
     "mm|millimet(er|re)", "cm|centimet(er|re)", "m|met(er|re)", "km|kilomet(er|re)", "in|inch|inche",
@@ -182,7 +185,7 @@ def split_unit(answer: str) -> tuple[str, str]:
 
 
 def unit_number(unit: str) -> int | None:
-    return next((i for i, spellings in enumerate(UNITS) if re.fullmatch(f"({spellings})s?", unit)), None)
+    return next((i for i, spellings in enumerate(UNITS) if re.fullmatch(f"({spellings})s?", unit.lower())), None)
 
 
 def same_answer(answer: str, gold: str) -> bool:
@@ -192,7 +195,7 @@ def same_answer(answer: str, gold: str) -> bool:
 
     # An option's letter, alone or before the option's text. As maths, I is the imaginary unit.
     option = re.fullmatch(r"(?:(?:[Oo]ption|[Cc]hoice) )?\(? ?([A-J]) ?(?:[).:] ?(.*))?", answer_text)
-    if option and re.search(r"\b[A-J]\b|\b(or|not|wrong|incorrect|maybe)\b", option[2] or ""):
+    if option and re.search(SECOND_THOUGHTS, option[2] or ""):
         option = None
     if letter := re.fullmatch(r"\(?([A-J])\)?", gold_text):
         return letter[1] == (option[1] if option else answer_text.strip("()").upper())
@@ -211,6 +214,8 @@ def same_answer(answer: str, gold: str) -> bool:
     prose = re.findall(r"[a-zA-Z]{2,}", " ".join(re.findall(TEXT, answer)))
     if any(re.search(NOT_UNITS, word) and word not in ("and", "or", *gold_text.split()) for word in prose):
         return False
+    if all(re.fullmatch(r"\d\d?:[0-5]\d", side) for side in (answer, gold)):  # times: 2:15 is not 4:30
+        return answer.lstrip("0") == gold.lstrip("0")
     bases = [re.fullmatch(r"\w+_\{?(\d+)\}?", side) for side in (answer, gold)]
     if bases[0] and bases[1] and bases[0][1] != bases[1][1]:  # math-verify reads 52_8 as 52
         return False
@@ -252,6 +257,7 @@ def same_value(answer: str, gold: str) -> bool:
 
 CHECK_SECONDS = 5  # of CPU time, so that a verdict does not depend on how busy the machine is
 CHECK_BYTES = 2**31
+BROKEN = "The answer checker has stopped working. Run `pip install -r requirements.txt` to repair it."
 
 
 class Checker:
@@ -262,11 +268,12 @@ class Checker:
         self.pool = ThreadPoolExecutor(min(8, max(1, cores)))  # each thread talks to one worker
         self.workers: dict[int, subprocess.Popen[str]] = {}
         self.submit = lru_cache(2**16)(self._submit)
-        self.self_test = self.pool.submit(self._ask, "1", "1")
+        self.self_test = self.pool.submit(self._ask, "x + x", "2x")
 
     def check(self, response: str, gold: str) -> Future[bool | None]:
         """Is the response's last box the gold answer? None means that the check was killed: it scores 0."""
-        self.self_test.result()
+        if self.self_test.result() is not True:
+            sys.exit(BROKEN)
         return self.submit(last_box(response) or "", gold.strip())
 
     def _submit(self, answer: str, gold: str) -> Future[bool | None]:
@@ -286,7 +293,7 @@ class Checker:
             print(json.dumps([answer, gold]), file=worker.stdin, flush=True)
             return json.loads(worker.stdout.readline())
         except (OSError, ValueError):
-            sys.exit("The answer checker has stopped working. Run `pip install -r requirements.txt` to repair it.")
+            sys.exit(BROKEN)
 
     def close(self) -> None:
         self.pool.shutdown(cancel_futures=True)

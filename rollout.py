@@ -9,7 +9,6 @@ import json
 import os
 import random
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -24,11 +23,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from filelock import FileLock
 from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from data import Chat, Columns, builtin_tokenizer, first_line
+from data import Chat, Columns, builtin_tokenizer, cache_folder, digest, first_line
 from rewards import REWARDS, Checker
 
 Weights = Iterable[tuple[str, Tensor]]  # whole tensors in the compute dtype, one at a time
@@ -57,17 +57,18 @@ DEVICE = torch.device("cuda", LOCAL_RANK) if CUDA else torch.device("cpu")
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors: far fewer page faults
 
 
-def start_ranks() -> None:
+def start_ranks(inputs: str = "") -> None:
     """Joins the process group, which under plain `python` has one member. Slow set-up belongs before this."""
-    if dist.is_initialized():
-        return
     if CUDA:
         torch.cuda.set_device(DEVICE)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length; the flash kernel does not
-    os.environ.update(RANK=str(RANK), LOCAL_RANK=str(LOCAL_RANK))  # vLLM reads them
-    store = dist.HashStore() if WORLD == 1 else None
-    patience = timedelta(hours=6)  # a collective must outlast the slowest rank's benchmark
-    dist.init_process_group("nccl" if CUDA else "gloo", rank=RANK, world_size=WORLD, store=store, timeout=patience)
+    if not dist.is_initialized():
+        os.environ.update(RANK=str(RANK), LOCAL_RANK=str(LOCAL_RANK))  # vLLM reads them
+        backend, store = "nccl" if CUDA else "gloo", dist.HashStore() if WORLD == 1 else None
+        patience = timedelta(hours=6)  # a collective must outlast the slowest rank's benchmark
+        dist.init_process_group(backend, rank=RANK, world_size=WORLD, store=store, timeout=patience)
+    if len(set(gather(inputs))) > 1:
+        sys.exit("The ranks loaded different data or benchmarks. Give all machines one SLS_CACHE and one Hub login.")
 
 
 def gather(value: Any) -> list[Any]:
@@ -396,7 +397,7 @@ class TorchEngine:
     STRETCH = 64  # tokens decoded between two resizings of the cache
     PREFILL = 8192 if CUDA else 4096  # tokens in one prefill
 
-    def __init__(self, config: Any, tokenizer: Any, memory: float) -> None:
+    def __init__(self, config: Any, chat: Chat, memory: float) -> None:
         self.config, self.policy = config, Policy(config)
         weight_bytes = sum(p.numel() for p in self.policy.parameters()) * config.dtype.itemsize
         self.cache_tokens = int(memory * device_bytes() - weight_bytes) // cache_bytes_per_token(config)
@@ -528,7 +529,7 @@ class TorchEngine:
 class VllmEngine:
     """vLLM inside this process, one engine per rank. All ranks must build it together."""
 
-    def __init__(self, config: Any, tokenizer: Any, memory: float) -> None:
+    def __init__(self, config: Any, chat: Chat, memory: float) -> None:
         for name, value in dict(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="WARNING").items():
             os.environ.setdefault(name, value)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -543,19 +544,22 @@ class VllmEngine:
         if "enable_extensible_kv_cache" in {f.name for f in fields(EngineArgs)}:  # from vLLM 0.34
             options["enable_extensible_kv_cache"] = False  # it would cap the trainer's allocator
         precision = torch.get_float32_matmul_precision()
-        with tempfile.TemporaryDirectory() as folder:  # vLLM gets our config, RoPE included; sync brings the weights
-            config.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
-            self.llm = LLM(
-                folder,
-                load_format="dummy",
-                distributed_executor_backend="external_launcher",
-                dtype=config.dtype,
-                max_model_len=max_length,
-                generation_config="vllm",  # not the checkpoint's, which may be greedy
-                logprobs_mode="processed_logprobs",  # with the temperature
-                **options,
-            )
+        # vLLM reads our config, RoPE included, and sync brings the weights. Its compile cache is keyed by this path.
+        folder = cache_folder() / digest([config.to_json_string(), chat.fingerprint()])
+        with FileLock(folder.with_suffix(".lock")):
+            if not (folder / "config.json").exists():
+                chat.tokenizer.save_pretrained(folder)
+                config.save_pretrained(folder)
+        self.llm = LLM(
+            str(folder),
+            load_format="dummy",
+            distributed_executor_backend="external_launcher",
+            dtype=config.dtype,
+            max_model_len=max_length,
+            generation_config="vllm",  # not the checkpoint's, which may be greedy
+            logprobs_mode="processed_logprobs",  # with the temperature
+            **options,
+        )
         torch.set_float32_matmul_precision(precision)
         self.stop_ids, self.can_sleep, self.asleep = config.eos_token_id, CUDA, False
 
@@ -625,7 +629,7 @@ class Sampler:
             torch.cuda.empty_cache()  # vLLM allocates outside PyTorch's pool
         if self.engine is None:
             kind = VllmEngine if self.cfg.engine == "vllm" else TorchEngine
-            self.engine = kind(self.config, self.chat.tokenizer, self.cfg.engine_memory)
+            self.engine = kind(self.config, self.chat, self.cfg.engine_memory)
         # Every step changes this matrix, and vLLM keeps its name and layout.
         probe, sent = f"model.layers.{self.config.num_hidden_layers - 1}.mlp.down_proj.weight", []
 

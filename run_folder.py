@@ -29,7 +29,7 @@ from typing import Any, NoReturn
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
@@ -85,6 +85,15 @@ def say(message: str) -> None:
         sys.stdout.flush()
 
 
+ADVICE = {  # for errors that are no fault of the code
+    r"increasing `gpu_memory_util": "The engine's cache is too small. Raise --engine_memory or lower --context.",
+    r"MemoryError|out of memory|allocate memory|desired GPU memory": (
+        "Out of memory. Lower --token_budget, --activation_gb, --engine_memory or --max_new_tokens, or use more ranks."
+    ),
+    r"No space left|quota exceeded|File too large": "The disk is full. Free some space, then run this again to resume.",
+}
+
+
 def run_command(main: Callable[[], object]) -> NoReturn:
     """Runs main so that a signal, a mistake or a crash ends the process at once, even inside a collective."""
 
@@ -112,11 +121,9 @@ def run_command(main: Callable[[], object]) -> NoReturn:
     except SystemExit as stop:
         leave(1, stop.code) if isinstance(stop.code, str) else leave(stop.code or 0)
     except Exception as error:
-        if isinstance(error, MemoryError) or re.search(r"out of memory|allocate memory|gpu_memory_util", str(error)):
-            flags = "--token_budget, --activation_gb, --engine_memory or --max_new_tokens"
-            leave(1, f"Out of memory. Lower {flags}, or use more ranks. ({first_line(error)})")
-        if isinstance(error, OSError | SafetensorError) and re.search(r"(?i)space|quota|too large", str(error)):
-            leave(1, f"The disk is full. Free some space and run the same command to resume. ({first_line(error)})")
+        for pattern, advice in ADVICE.items():
+            if re.search(pattern, repr(error)):
+                leave(1, f"{advice} ({first_line(error)})")
         leave(1, traceback.format_exc())
     leave(0)
 

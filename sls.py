@@ -16,6 +16,7 @@ Where we depart from the paper (Yang et al., 2026; docs/method.md has the reason
 """
 
 import importlib.util
+import json
 import math
 import random
 import re
@@ -400,10 +401,10 @@ def train(cfg: Settings, method: Method = sls, needs_demos: bool = False) -> Non
     config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
     folder = RunFolder(cfg, FREE, source=[sls, method, rollout, data, Checker])
     rows, benchmarks = load_data(cfg, chat, checker, needs_demos)
-    folder.begin(data_hash=data.digest([chat.fingerprint(), *rows.paths]))
+    folder.begin(data_hash := data.digest([chat.fingerprint(), *rows.paths]))
     read_model = run_folder.model_reader(cfg.model, config, cfg.seed)
 
-    rollout.start_ranks()
+    rollout.start_ranks(inputs=data.digest([data_hash, json.dumps(benchmarks)]))
     policy, sampler = shard(config, cfg), Sampler(config, chat, checker, cfg)
     optimizer = torch.optim.AdamW(policy.parameters(), cfg.lr, weight_decay=0.0, fused=True)
     if saved := folder.resume(policy, optimizer):

@@ -23,6 +23,7 @@ SAME = [
     (r"\left[ 1, 2 \right)", "[1,2)"), ("(x+1)^2", "x^2+2x+1"), (r"1\frac{1}{2}", "1.5"), ("i + 1", "1+i"),
     (r"\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}"), (r"\mathbf{42}", "42"),
     (r"\boxed{7}", "7"), ("52_{8}", "52_8"), (r"\text{no solution}", "No solution"), (r"2 \pi r", r"2r\pi"),
+    (r"\text{(B) Vitamin D}", "B"), (r"\text{(B) not enough information}", "B"), (r"4:30 \text{ PM}", "04:30"),
 ]  # fmt: skip
 DIFFERENT = [
     ("3", r"3\sqrt{2}"), ("2ab", "2bc"), ("5", "5m"), ("2", "2h"), ("4", "4 s"), ("(2,1)", "(1,2)"), ("[1,2]", "[1,2)"),
@@ -34,6 +35,7 @@ DIFFERENT = [
     ("A, B", "A"), (r"\text{(A) or (D)}", "A"), ("A) 3, B) 4", "A"), ("AB", "A"), (r"\sqrt{-1}", "I"),
     ("seat", r"\text{east}"), ("Matra", "Marta"), ("on", "no"), ("200,100", "100,200"), ("52_9", "52_8"),
     ("1, 2", "1, 2, 3"), ("x > 7", "7"), (r"\pm 3", "3"), (r"x \neq 7", "7"), (r"7 \text{ (or eight)}", "7"),
+    (r"3\text{ AM}", r"3\text{ PM}"), ("2", "2 sin x"), ("2:15", "4:30"), ("(A) is wrong", "A"), ("A. or D", "A"),
 ]  # fmt: skip
 
 

@@ -74,12 +74,14 @@ def test_parquet_saved_folders_and_hub_ids_keep_every_value(tmp_path, prepared, 
         ("a.jsonl", '{"problem": "a", "answer": "1"}\n7\n', "line 2 is not a JSON object"),
         ("a.json", '[\n{"problem": "a"},\n{oops}]', "line 3 is not valid JSON"),
         ("a.jsonl", '{"problem": "a", "result": "1"}', "no answer column among problem, result.*--answer_column"),
-        ("a.jsonl", '{"problem": {"text": "a"}, "answer": "1"}', "line 1: the problem is a nested object"),
+        ("a.jsonl", '{"problem": {"text": "a"}, "answer": "1"}', "line 1: a nested object"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.csv", "", "has no rows"),
         ("a.csv", "problem,answer\n", "has no rows"),
         ("a.csv", 'problem,answer\n"a\nb",1\nWhat is 1,000+1?,1001\n', "a.csv: line 4: 3 values under 2 columns"),
         ("a.csv", 'problem,answer\na,1\n"b,2\nc,3\n', "line 3: unexpected end"),
+        ("a.csv", "problem,answer,solution\na,1,\nWhat is 1,000+1?,1001,\n", "line 3: 4 values"),
+        ("a.jsonl", '{"question": "q", "choices": ["x", "y"], "answer": 1}', "line 1: the options"),
         ("a.csv", "problem,answer,Answer\na,1,2\n", "twice"),
         ("a.csv", "task,result\na,1\n", "no header row.*--problem_column"),
         ("a.csv", "problem,answer\ncaf\xe9,1\n", "not UTF-8"),
@@ -122,6 +124,20 @@ def test_the_forms_that_rows_come_in(tmp_path, prepared):
         trace(4),
     ]
     assert rows[0].type == "Primary Math"
+
+
+@pytest.mark.parametrize(
+    ("record", "solution"),
+    [
+        ({"problem": "p", "answer": "Add them to get \\boxed{4}."}, "Add them to get \\boxed{4}."),
+        ({"problem": "p", "solution": ["One.", "\\boxed{4}"]}, "One.\n\\boxed{4}"),
+        ({"problem": "p", "solution": "So\neq1 = 2\n#### 4"}, "So\neq1 = 2\nThe answer is $\\boxed{4}$."),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "p"}]}], "answer": "\\boxed{4}"}, ""),
+    ],
+)
+def test_less_usual_forms(tmp_path, prepared, record, solution):
+    [row], _ = prepared(write_lines(tmp_path / "a.jsonl", [record]))
+    assert row[1:4] == ("p", "4", solution)
 
 
 def test_flags_name_other_columns(tmp_path, prepared):

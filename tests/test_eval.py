@@ -34,6 +34,11 @@ def test_saved_responses_are_graded_in_order_with_worked_scores(tmp_path):
     }
 
 
+def test_a_list_holds_a_problems_responses(tmp_path):
+    file = write_lines(tmp_path / "a.jsonl", [{"response": ["\\boxed{72}", "\\boxed{7}"], "answer": "So.\n#### 72"}])
+    assert evaluate(tmp_path / "out", responses=file)["benchmarks"]["a"]["pass_at"] == {"1": 0.5, "2": 1}
+
+
 def test_every_benchmark_loads_by_the_protocol_and_a_local_copy_scores_the_same(tmp_path, monkeypatch, coin):
     monkeypatch.chdir(tmp_path)
     fake_hub.benchmarks(tmp_path)
