@@ -56,8 +56,8 @@ def parse_flags(settings: type, description: str | None, argv: list[str] | None 
     comments = dict(re.findall(r"(?m)^    (\w+): .*?  # (.*)$", source))
     parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
     defaults, hints = settings(), typing.get_type_hints(settings)
-    for name, comment in comments.items():
-        kind, default = hints[name], getattr(defaults, name)
+    for name, default in vars(defaults).items():
+        kind, comment = hints[name], comments.get(name, "")
         if typing.get_origin(kind) in (types.UnionType, typing.Union):  # X | None
             kind = typing.get_args(kind)[0]
         options: dict[str, Any] = {"type": kind}

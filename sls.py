@@ -71,9 +71,7 @@ class Settings(rollout.Shared):
     epochs: int = 1  # passes over the data
     steps: int | None = None  # end early, after this many; raise it later to go on
     token_budget: int = 0  # tokens per micro-batch; 0 is 8,192 on a GPU and 1,024 on a CPU
-    activation_gb: float | None = (
-        None  # recompute activations beyond this: half of a GPU's free memory; little on a CPU
-    )
+    activation_gb: float | None = None  # activations beyond this are recomputed; by default, half of what is free
     bench: list[str] = field(default_factory=list)  # scored in full at the end, as by eval.py --bench
     eval_every: int = 100  # steps between quick evaluations of those benchmarks; 0 for none
     eval_problems: int = 100  # how many problems of each a quick evaluation takes, at one response each

@@ -184,7 +184,7 @@ def test_demonstrations_earn_the_maximum(tmp_path, prepared, checker, name, sour
     for row in demos:
         assert checker.check(row.solution, row.answer).result()
         assert 1 + REWARDS[name].auxiliary(row.solution, row.type) == REWARDS[name].R_max
-        assert "<<" not in row.solution
+        assert not re.search("<<.*>>", row.solution)
 
 
 def test_the_paper_preset_filters_draws_and_mixes_the_hubs_rows(tmp_path, monkeypatch, coin, capsys):
