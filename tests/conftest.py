@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -29,8 +30,16 @@ def models(tmp_path_factory):
     """Makes a folder with a small random model, given a name from helpers.ARCHITECTURES."""
     from helpers import save_random_model
 
+    import rollout
+
+    rollout.start_ranks()
     root = tmp_path_factory.mktemp("models")
-    return lambda name: str(root / name) if (root / name).exists() else save_random_model(root / name, name)
+
+    @functools.cache
+    def model(name):  # under torchrun, every rank gets rank 0's
+        return rollout.gather(None if rollout.RANK else save_random_model(root / name, name))[0]
+
+    return model
 
 
 @pytest.fixture(scope="session")

@@ -160,11 +160,11 @@ def fine_tuned(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_method_learns_the_builtin_task(tmp_path, fine_tuned, name):
+    """Those that begin as plain SFT start from scratch. From there, the others take too long for a test."""
     flags = dict(preset="demo", method=name, eval_every=10_000, eval_problems=1000)
-    if BASELINES[name].needs_demos:
-        flags |= dict(lr=2e-3, sft_lr=2e-3, steps=400, rollout_batch=128)
-    else:
-        flags |= dict(model=fine_tuned, steps=60)
+    scratch = dict(lr=2e-3, steps=350)
+    start = {"sft": scratch, "hpt": scratch, "sft_then_rl": dict(sft_lr=2e-3, rows=4800, epochs=3, steps=350)}
+    flags |= start.get(name, dict(model=fine_tuned, steps=60, lr=4e-4))
     before, after = accuracies(train(tmp_path, flags, baselines.main))
-    print(f"LEARNS {name}: {before:.1%} to {after:.1%}")
-    assert after > before + (0.15 if BASELINES[name].needs_demos else 0.03)
+    print(f"{name} learns: {before:.1%} to {after:.1%}")
+    assert after > before + (0.2 if name in start else 0.03)
