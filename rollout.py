@@ -497,7 +497,8 @@ class TorchEngine:
             cache = self.cache[layer]
             cache[:, row, :, positions] = torch.stack([k, v], dim=1)
             queries = q.unflatten(1, (k.shape[1], -1))  # heads that share keys act as one head's several queries
-            return F.scaled_dot_product_attention(queries, *cache[:, :B, :, :width], mask).flatten(1, 2)
+            keys, values = cache[:, :B, :, :width]
+            return F.scaled_dot_product_attention(queries, keys, values, mask).flatten(1, 2)
 
         last = on_device([(slot.rollout.tokens or slot.prompt)[-1] for slot in live])
         logits = product(self.policy.hidden(last, positions, attend), self.head).float()  # [B, V]

@@ -388,7 +388,7 @@ class Log:
         if self.cfg.wandb and RANK == 0:
             import wandb
 
-            run = dict(id=folder.config["run_id"], name=folder.path.name, config=folder.config, dir=folder.path)
+            run: Any = dict(id=folder.config["run_id"], name=folder.path.name, config=folder.config, dir=folder.path)
             self.wandb = wandb.init(project=self.cfg.wandb, resume="allow", **run)
             self.wandb.define_metric("*", step_metric="step")
         self.unit = "step" if self.cfg.steps else "prompts"

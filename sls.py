@@ -406,7 +406,8 @@ def train(cfg: Settings, method: Method = sls, needs_demos: bool = False) -> Non
     policy, sampler = shard(config, cfg), Sampler(config, chat, checker, cfg)
     optimizer = torch.optim.AdamW(policy.parameters(), cfg.lr, weight_decay=0.0, fused=True)
     if saved := folder.resume(policy, optimizer):
-        state = State(**saved | {key: [Group(**g) for g in saved[key]] for key in ("queue", "filtered", "buffer")})
+        saved |= {key: [Group(**group) for group in saved[key]] for key in ("queue", "filtered", "buffer")}
+        state = State(**saved)
     else:
         state = State(len(rows), G=cfg.group_size, lr=cfg.lr)
         run_folder.fill(policy.named_parameters(), read_model)

@@ -234,7 +234,7 @@ BASELINES = {
 
 def chosen_method(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
     """--method, on the groups that --keep names: by mastery (Figure 1) or by thirds of D_max (Figure 3)."""
-    reward, kept = REWARDS[cfg.reward], []
+    reward, kept = REWARDS[cfg.reward], list[Group]()
     D_max = sls.max_dispersion(cfg.group_size, reward.R_min, reward.R_max)
     for group in groups:
         band = ("low", "medium", "high")[min(2, int(3 * group.D / D_max))]

@@ -94,8 +94,9 @@ class Plan:
         return start, str(self.train(start, START | {"seed": STARTS[name]}) / "model")
 
     def levels(self) -> Path:
-        source = dict(preset="demo", data=BUILTIN, rows=[6000, 6000]) if self.small else {}
-        source = source or dict(data=[data.GSM8K, data.OPENR1], paper_filters=True)
+        source: dict[str, Any] = dict(data=[data.GSM8K, data.OPENR1], paper_filters=True)
+        if self.small:
+            source = dict(preset="demo", data=BUILTIN, rows=[6000, 6000])
         flags = {"model": self.model("Qwen2.5-Math-7B")[1], **source}
         return self.add("experiments.levels", self.root / "levels", flags, "test-4.jsonl", self.cfg.extra)
 
@@ -197,7 +198,7 @@ def over_seeds(results: list[dict[Any, Any]]) -> dict[Any, tuple[float | None, f
 # ---- Writing them ----------------------------------------------------------------------------------------
 
 
-def cell(mean: float | None, error: float | None, published: str | None = None) -> str:
+def cell(mean: float | None, error: float | None, *, published: str | None = None) -> str:
     digits = 3 if mean and abs(mean) < 1 else 1
     ours = "-" if mean is None else f"{mean:,.{digits}f}" + ("" if error is None else f" ± {error:,.{digits}f}")
     return f"{ours} ({published})" if published else ours
@@ -215,8 +216,8 @@ def write_table(path: Path, heading: str, rows: list[tuple[str, str, Any]]) -> N
     table, records = [["", *rows[0][2]]], [["row", "column", "mean", "stderr", "published"]]
     for label, published, summary in rows:
         theirs = dict(zip(summary, published.split(), strict=True)) if published else {}
-        table.append([label, *(cell(*summary[column], theirs.get(column)) for column in summary)])
-        records += [[label, column, *summary[column], theirs.get(column)] for column in summary]
+        table.append([label, *(cell(*summary[column], published=theirs.get(column)) for column in summary)])
+        records += [[label, column, *summary[column], theirs.get(column, "")] for column in summary]
     note = " The paper's own values are in brackets." if any(published for _, published, _ in rows) else ""
     save(path, heading + note, table, records)
 

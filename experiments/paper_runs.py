@@ -31,7 +31,7 @@ LARGE = "Qwen2.5-Math-7B"
 SCORES = ["benchmarks"]  # a column for each benchmark of the suite, and their average
 OTHER_BASELINES = ["dr_grpo", "chord_phi", "hpt", "nft", "rft", "dpo"]  # not in the paper's tables
 APPENDIX_D: dict[str, Any] = dict(model=LARGE, eval_every=20)
-ONLINE = APPENDIX_D | dict(level="all", steps=120)  # every level, filtered as it is sampled
+ONLINE: dict[str, Any] = APPENDIX_D | dict(level="all", steps=120)  # filtered as they are sampled
 ALPHAS = [
     run("Random", "sls", "73.5 9.1 9.4 47.5 34.9 18.9 23.2 90.7", reward="format", alpha="random"),
     run("Static", "sls", "75.8 11.2 9.3 45.0 35.3 27.5 21.2 87.3", reward="format", alpha=0.5),
