@@ -258,10 +258,8 @@ def to_row(row_id: str, record: dict[str, Any], columns: Columns, seed: int) -> 
     problem, given = text(cell("problem", "user")), text(columns.pick("answer", record), ", ")
     label = next((name for name in TYPES if name.lower() == text(columns.pick("type", record)).lower()), "")
     answer, worked = split_answer(given)
-    offered: Any = columns.pick("solution", record)
-    if (
-        offered and isinstance(offered, list) and offered is record.get("generations")
-    ):  # OpenR1: traces, and the Hub's flags
+    offered = record.get("generations")  # OpenR1's traces, which come with the Hub's flags
+    if isinstance(offered, list) and not columns.solution_column:
         flags = [record.get(name) or [] for name in ("correctness_math_verify", "is_reasoning_complete")]
         solutions = [text(trace) for i, trace in enumerate(offered) if all(f[i : i + 1] != [False] for f in flags)]
     else:

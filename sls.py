@@ -85,7 +85,7 @@ class Settings(rollout.Shared):
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(data=[data.GSM8K, data.OPENR1], rows=[2_000, 30_000], paper_filters=True, bench=evaluation.PAPER),
     "demo": dict(
-        model="tiny", data=["builtin:easy"], bench=["builtin:easy"], max_new_tokens=64, lr=2e-3, epochs=2,
+        model="tiny", data=["builtin:easy"], bench=["builtin:easy"], max_new_tokens=64, lr=2e-3, epochs=4,
         engine="torch", token_budget=8192, eval_problems=300,
     ),
 }  # fmt: skip
