@@ -8,7 +8,6 @@ Each timing is a process of its own, and is kept in --out: run the command again
 
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -121,9 +120,8 @@ def take_timing(bench: Settings, name: str, side: str, repeat: int) -> dict[str,
             result = trl_peer.time_generate(cfg, rows)
         else:
             result = trl_peer.time_trl(side, cfg, rows, bench.micro_batch)
-    peak = (
-        torch.cuda.max_memory_allocated() if rollout.CUDA else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    )
+    resident = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    peak = torch.cuda.max_memory_allocated() if rollout.CUDA else resident
     return result | {"peak_gb": peak / 1e9}
 
 

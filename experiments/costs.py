@@ -32,14 +32,18 @@ class Settings:
     out: str = "runs/costs"  # where its files are kept meanwhile
 
 
+# A child's peak memory starts at its parent's, so a small process stands between us and the command.
+PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"""
+
+
 def measure(what: str, *arguments: object) -> None:
-    start = time.perf_counter()
-    command = [sys.executable, *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"This failed: {' '.join(command)}")
-    print(f"| {what} | {time.perf_counter() - start:.1f} | {usage.ru_maxrss * 1024 / 1e9:.2f} |", flush=True)
+    start, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
+    done = subprocess.run([sys.executable, "-c", PEAK, *command], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    print(f"| {what} | {time.perf_counter() - start:.1f} | {int(done.stdout) / 1e9:.2f} |", flush=True)
 
 
 def main() -> None:
