@@ -118,14 +118,14 @@ REWARDS = {
 TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}"
 GROUPED = r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"  # 1,000 is a number, unless the other side is a list
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "dozen": 12}
-NOT_UNITS = (  # words that change or deny the number before them
-    r"\b(or|and|not|no|is|are|was|if|but|than|least|most|more|less|fewer|plus|minus|over|maybe|perhaps|possibly"
-    r"|probably|unless|except|wrong|false|incorrect|impossible|factorial|pi|sin|cos|tan|log|ln|sqrt|half|halves|[a-z]{3,}ths?(?<!month)"
-    r"(?<!months)|thirds?|quarter|\w+illions?|thousands|hundreds|dozens)\b|^(squared|cubed|[b-eik-kno-rt-ux-z])$"
+NOT_UNITS = (  # words that change or deny the number before them, and letters that are no unit's symbol
+    r"(?i:\b(or|and|not|no|is|are|was|if|but|than|least|most|more|less|fewer|plus|minus|over|unless|except"
+    r"|maybe|perhaps|possibly|probably|wrong|false|incorrect|impossible|factorial|pi|sin|cos|tan|log|ln|sqrt"
+    r"|half|halves|thirds?|quarter|(?!month)[a-z]{3,}ths?|\w+illions?|thousands|hundreds|dozens)\b)"
+    r"|^(squared|cubed|[b-ei-kn-rt-ux-z])$"
 )
-SECOND_THOUGHTS = (
-    r"(^|[\s(,])[A-J]\)|(^|, ?|\b(or|and|maybe) )[A-J]([.:]|$)|^is (not|wrong|incorrect)"  # after an option
-)
+# After an option's letter: another option, or a denial.
+SECOND_THOUGHTS = r"(^|[\s(,])[A-J]\)|(^|, ?|\b(or|and|maybe) )[A-J]([.:]|$)|^is (not|wrong|incorrect)"
 UNITS = (  # the spellings of units that are often confused: 5 cm is not 5 m
     "mm|millimet(er|re)", "cm|centimet(er|re)", "m|met(er|re)", "km|kilomet(er|re)", "in|inch|inche",
     "ft|foot|feet", "yd|yard", "mi|mile", "g|gram", "kg|kilogram", "s|sec|second", "min|minute", "h|hr|hour",
@@ -172,7 +172,7 @@ def tidy(answer: str) -> str:
 def split_unit(answer: str) -> tuple[str, str]:
     """(value, unit). math-verify's own stripping of units also deletes variables and hedges."""
     for word, scale in SCALES.items():
-        answer = re.sub(rf"(?<=\d)\s*(\\text\s*\{{\s*)?{word}\b", rf"\\times {scale} \1", answer)
+        answer = re.sub(rf"(?i)(?<=\d)\s*(\\text\s*\{{\s*)?{word}\b", rf"\\times {scale} \1", answer)
     match = re.fullmatch(rf"(.*?\S)\s*((?:{TEXT}(?:\^\{{?-?\d\}}?)?(?:\s|/|\\cdot)*)+)", answer)
     bare = re.fullmatch(r"([-\d.,/]+) +([a-zA-Z]{2,})[a-zA-Z /]*(\^\d)?", answer)
     if bare and (is_word(bare[2]) or unit_number(bare[2]) is not None):

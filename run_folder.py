@@ -269,8 +269,10 @@ class RunFolder:
             ):
                 sys.exit(f"--out {self.path} holds other files. Choose a new or empty folder.")
             self.lock = lock(self.path)
-            metrics = self.path / LOGS[0]
-            if self.checkpoint.exists() or (metrics.exists() and metrics.stat().st_size):  # or there is nothing to lose
+            if "model" in others and "checkpoint" not in others:
+                sys.exit(f"{self.path} has a model but no checkpoint to resume from. Choose another --out.")
+            logged = LOGS[0] in others and (self.path / LOGS[0]).stat().st_size
+            if logged or "model" in others:  # otherwise there is nothing to lose
                 self.old = json.loads((self.path / "config.json").read_text())
                 self.compare(free)
 
@@ -292,6 +294,7 @@ class RunFolder:
             )
         if RANK == 0:
             write(self.path / "config.json", json.dumps(self.config | {"data_hash": data_hash}, indent=2))
+            self.checkpoint.mkdir(exist_ok=True)
 
     def resume(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
         """Loads the checkpoint, if there is one, cuts the logs back to it, and returns the state saved with it."""

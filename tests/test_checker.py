@@ -36,6 +36,7 @@ DIFFERENT = [
     ("seat", r"\text{east}"), ("Matra", "Marta"), ("on", "no"), ("200,100", "100,200"), ("52_9", "52_8"),
     ("1, 2", "1, 2, 3"), ("x > 7", "7"), (r"\pm 3", "3"), (r"x \neq 7", "7"), (r"7 \text{ (or eight)}", "7"),
     (r"3\text{ AM}", r"3\text{ PM}"), ("2", "2 sin x"), ("2:15", "4:30"), ("(A) is wrong", "A"), ("A. or D", "A"),
+    (r"3 \text{ Million}", "3"),
 ]  # fmt: skip
 
 

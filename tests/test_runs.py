@@ -157,6 +157,12 @@ def test_a_folder_is_never_mixed_or_overwritten(tmp_path, coin, monkeypatch):
     assert len(read_lines(train(run, coin, resume_anyway=True, steps=3, token_budget=9) / "metrics.jsonl")) == 3
 
 
+def test_a_run_whose_checkpoint_was_deleted_is_not_started_again(tmp_path, coin):
+    shutil.rmtree(train(tmp_path, coin, steps=1) / "checkpoint")
+    with pytest.raises(SystemExit, match="no checkpoint"):
+        train(tmp_path, coin)
+
+
 def test_a_loss_that_is_not_finite_never_reaches_the_checkpoint(tmp_path, coin, whole, monkeypatch):
     train(tmp_path, coin, epochs=3, steps=2)
     terms = sls.sft_terms
