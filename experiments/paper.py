@@ -40,7 +40,7 @@ class Settings:
 
 BUILTIN = ["builtin:easy", "builtin:hard"]
 SMALL = dict(preset="demo", data=BUILTIN, rows=[3200, 3200], bench=BUILTIN, eval_every=20)
-START = dict(preset="demo", method="sft", data=BUILTIN, bench=BUILTIN, rows=[18000, 6000], steps=450, eval_every=0)
+START = dict(preset="demo", method="sft", data=BUILTIN, bench=BUILTIN, rows=[18000, 6000], steps=450, lr=2e-3)
 STARTS = {"Qwen2.5-Math-1.5B": 0, "Qwen2.5-Math-7B": 0, "small only": 0, "Qwen2.5-7B": 1, "Qwen3-4B-Base": 2}  # seeds
 SUITES: dict[str, dict[str, dict[str, Any]]] = {  # flags of eval.py
     "paper": {
