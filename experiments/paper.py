@@ -86,12 +86,17 @@ class Plan:
     def has(self, entry: Entry) -> bool:
         return entry.flags["model"] in STARTS if self.small else entry.flags["model"] != "small only"
 
-    def model(self, name: str) -> tuple[str, str]:
+    def model(self, name: str, reward: str = "base") -> tuple[str, str]:
         """(A short name, what --model takes.) At the small scale, a brief SFT run stands in for pretraining."""
         if not self.small:
             return name, f"Qwen/{name}"
         start = f"start{STARTS[name]}"
-        return start, str(self.train(start, START | {"seed": STARTS[name]}) / "model")
+        model = self.train(start, START | {"seed": STARTS[name]}) / "model"
+        if reward != "base":  # a pretrained model half follows another system prompt, and ours must learn to
+            model = (
+                self.train(f"{start}-{reward}", START | dict(model=model, reward=reward, steps=50, lr=1e-3)) / "model"
+            )
+        return start, str(model)
 
     def levels(self) -> Path:
         source: dict[str, Any] = dict(data=[data.GSM8K, data.OPENR1], paper_filters=True)
@@ -103,7 +108,7 @@ class Plan:
     def run(self, entry: Entry, seed: int) -> Path:
         """The folder of the entry's training run, or just a place for the scores of a model that is not trained."""
         flags = dict(entry.flags)
-        short, model = self.model(flags.pop("model"))
+        short, model = self.model(flags.pop("model"), flags.get("reward", "base"))
         name = "-".join([short, *(f"{key}_{value}" for key, value in sorted(flags.items())), f"seed{seed}"])
         if "method" not in flags:
             return self.root / name
