@@ -15,9 +15,10 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -68,6 +69,11 @@ class Columns:
     def pick(self, column: str, record: dict[str, Any]) -> Any:
         return next((record[name] for name in self.names(column) if record.get(name) not in (None, "")), None)
 
+    def label(self, record: dict[str, Any]) -> str:
+        """The record's problem type, spelled as in TYPES, or "" if it has none of those."""
+        given = text(self.pick("type", record)).lower()
+        return next((name for name in TYPES if name.lower() == given), "")
+
 
 # ---- Sources to records ----------------------------------------------------------------------------------
 
@@ -77,46 +83,57 @@ def records(source: str, split: str, header: tuple[str, ...]) -> Iterator[Record
     if source.startswith("builtin:"):
         yield from builtin_records(*(source.split(":")[1:] + [split])[:2])
         return
-    for part in [source] if Path(source).is_file() else open_dataset(source, split)[1]():
+    for part in [source] if Path(source).is_file() else dataset_parts(source, split):
         for n, record in file_records(Path(part), header) if isinstance(part, str) else enumerate(part, 1):
             yield n, {name.strip().lower(): value for name, value in record.items()}
 
 
-def open_dataset(source: str, split: str) -> tuple[str, Any]:
-    """(A name that changes with the content, a function that fetches it as files or as a Dataset.)"""
-    name, config, chosen = (*source.split(":"), "", "")[:3]
+def hub_builder(source: str) -> Any:
+    """Finds a Hub set, or a folder laid out like one, without downloading it. Its cache_dir names its commit."""
+    name, config, *_ = *source.split(":"), ""
     looks_like_file = re.search(r"(?i)\.(jsonl?|[ct]sv|txt|parquet|xlsx?)$", name)
     if not Path(name).is_dir() and (looks_like_file or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)):
         sys.exit(f"{source}: no such file or folder, and not a Hub id (owner/name).")
+    import datasets
+
+    config = config or ("main" if name == "openai/gsm8k" else "")
+    with or_exit(f"{source} is not a local file, and cannot be loaded as a data set"):
+        return datasets.load_dataset_builder(name, config or None, revision=REVISIONS.get(name))
+
+
+def dataset_parts(source: str, split: str) -> list[Any]:
+    """One split of a folder or a Hub set: its files, or a Dataset."""
+    name, _, chosen, *_ = *source.split(":"), "", ""
+    was_saved = any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json"))
+    builder: Any = None if was_saved else hub_builder(source)
     import datasets
 
     def pick(splits: Any) -> str:
         wanted = chosen or (split if len(splits) > 1 else next(iter(splits)))
         return wanted if wanted in splits else sys.exit(f"{source}: its splits are {', '.join(splits)}.")
 
-    def fetch() -> list[Any]:
-        try:
-            if builder.name in ("csv", "json"):  # datasets would guess the types, and turn 007 into 7
-                files = builder.config.data_files
-                return datasets.DownloadManager().download(list(files[pick(files)]))
-            builder.download_and_prepare()
-            return [builder.as_dataset(pick(builder.info.splits))]
-        except Exception as error:
-            sys.exit(f"{source} cannot be downloaded: {first_line(error)}")
-
-    try:
-        if any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json")):
+    with or_exit(f"{source} cannot be loaded as a data set"):
+        if was_saved:
             saved = datasets.load_from_disk(name)
-            return "", lambda: [saved[pick(saved)] if isinstance(saved, dict) else saved]
-        config = config or ("main" if name == "openai/gsm8k" else "")
-        builder = datasets.load_dataset_builder(name, config or None, revision=REVISIONS.get(name))
-        return builder.cache_dir, fetch  # for a Hub set, the path holds its commit
-    except Exception as error:
-        sys.exit(f"{source} is not a local file, and cannot be loaded as a data set: {first_line(error)}")
+            return [saved[pick(saved)] if isinstance(saved, dict) else saved]
+        if builder.name in ("csv", "json"):  # datasets would guess the types, and turn 007 into 7
+            files = builder.config.data_files
+            return datasets.DownloadManager().download(list(files[pick(files)]))
+        builder.download_and_prepare()
+        return [builder.as_dataset(pick(builder.info.splits))]
 
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).split("\n")[0]
+
+
+@contextmanager
+def or_exit(message: str) -> Iterator[None]:
+    """Turns a library's failure on a user's input into one line."""
+    try:
+        yield
+    except Exception as error:
+        sys.exit(f"{message}: {first_line(error)}")
 
 
 def file_records(path: Path, header: tuple[str, ...]) -> Iterator[Record]:
@@ -256,7 +273,6 @@ def to_row(row_id: str, record: dict[str, Any], columns: Columns, seed: int) -> 
         return value
 
     problem, given = text(cell("problem", "user")), text(columns.pick("answer", record), ", ")
-    label = next((name for name in TYPES if name.lower() == text(columns.pick("type", record)).lower()), "")
     answer, worked = split_answer(given)
     offered = record.get("generations")  # OpenR1's traces, which come with the Hub's flags
     if isinstance(offered, list) and not columns.solution_column:
@@ -266,7 +282,7 @@ def to_row(row_id: str, record: dict[str, Any], columns: Columns, seed: int) -> 
         solutions = [text(cell("solution", "assistant")) or worked]
         if last_box(solutions[0]) is None and (parts := split_answer(solutions[0]))[1]:  # GSM8K's form, renamed
             answer, solutions, given = answer or parts[0], [parts[1]], "####"
-    label = label or ("Primary Math" if "####" in given else "")  # Appendix C
+    label = columns.label(record) or ("Primary Math" if "####" in given else "")  # Appendix C
     answer = answer or next(filter(None, map(last_box, solutions)), "")
 
     options = record.get("options") or record.get("choices")
@@ -351,59 +367,57 @@ class Recipe(NamedTuple):
     paper_filters: bool = False
 
 
+def write_up(row: Row, solution: str, recipe: Recipe) -> tuple[str, str]:
+    """(The solution as a demonstration, the first fault that its text shows.)"""
+    if recipe.paper_filters and row.type != "Primary Math":  # GSM8K gets its box and tags from us
+        thinking, *summary = solution.split("</think>")
+        if len(summary) != 1 or not thinking.startswith("<think>") or not last_box(summary[0]):
+            return "", "is not a think block and then a boxed summary"  # Appendix A (ii)
+        if re.search(r"https?://|www\.", row.problem + solution):
+            return "", "has a hyperlink"  # Appendix A (iv)
+    if last_box(solution) is None:
+        solution += "\nThe answer is $\\boxed{" + re.sub(r"(?<!\\)\$", "", row.answer) + "}$."
+    reward = REWARDS[recipe.reward]
+    solution = reward.demonstrate(solution, row.type)
+    earns_all = reward.auxiliary(solution, row.type) >= reward.high
+    return solution, "" if earns_all else f"does not earn the whole {recipe.reward} reward"
+
+
+def fits(texts: list[tuple[str, str]], recipe: Recipe, chat: Chat | None) -> list[bool]:
+    """For each (problem, demonstration or ""). A token is at least a byte, so short texts are not encoded."""
+
+    def within(prompt: int, demo: int) -> bool:  # Appendix A (iii) allows a trace under 8,192 tokens
+        room = demo + 1 if demo else recipe.max_new_tokens
+        return prompt + room <= recipe.context and not (recipe.paper_filters and demo >= 8192)
+
+    if chat is None:
+        return [True] * len(texts)
+    fit = [within(chat.overhead + len(problem.encode()), len(demo.encode())) for problem, demo in texts]
+    if unsure := [i for i in range(len(texts)) if not fit[i]]:
+        for i, ids in zip(unsure, chat.encode([texts[i][1] for i in unsure], as_text=True), strict=True):
+            fit[i] = within(len(chat.prompt_ids(texts[i][0])), len(ids))
+    return fit
+
+
 def prepare(
     source: str, columns: Columns, recipe: Recipe, chat: Chat | None, checker: Checker, notes: Counter[str]
 ) -> Iterator[Row]:
     """The source's rows, each with the first of its solutions that earns R_max and fits, if any does."""
-    reward = REWARDS[recipe.reward]
-
-    def write_up(row: Row, solution: str) -> tuple[str, str]:
-        """(The demonstration, the first fault that its text shows.)"""
-        if recipe.paper_filters and row.type != "Primary Math":  # GSM8K gets its box and tags from us
-            thinking, *summary = solution.split("</think>")
-            if len(summary) != 1 or not thinking.startswith("<think>") or not last_box(summary[0]):
-                return "", "is not a think block and then a boxed summary"  # Appendix A (ii)
-            if re.search(r"https?://|www\.", row.problem + solution):
-                return "", "has a hyperlink"  # Appendix A (iv)
-        if last_box(solution) is None:
-            solution += "\nThe answer is $\\boxed{" + re.sub(r"(?<!\\)\$", "", row.answer) + "}$."
-        solution = reward.demonstrate(solution, row.type)
-        earns_all = reward.auxiliary(solution, row.type) >= reward.high
-        return solution, "" if earns_all else f"does not earn the whole {recipe.reward} reward"
-
-    def fits(texts: list[tuple[str, str]]) -> list[bool]:
-        """For each (problem, demonstration or ""). A token is at least a byte, so short texts are not encoded."""
-
-        def within(prompt: int, demo: int) -> bool:  # Appendix A (iii) allows a trace under 8,192 tokens
-            room = demo + 1 if demo else recipe.max_new_tokens
-            return prompt + room <= recipe.context and not (recipe.paper_filters and demo >= 8192)
-
-        if chat is None:
-            return [True] * len(texts)
-        fit = [within(chat.overhead + len(problem.encode()), len(demo.encode())) for problem, demo in texts]
-        if unsure := [i for i in range(len(texts)) if not fit[i]]:
-            for i, ids in zip(unsure, chat.encode([texts[i][1] for i in unsure], as_text=True), strict=True):
-                fit[i] = within(len(chat.prompt_ids(texts[i][0])), len(ids))
-        return fit
-
-    rows = iter(tqdm(read_rows(source, "train", columns, notes), f"Preparing {source}", unit=" rows", delay=2))
-    while chunk := list(islice(rows, 256)):  # in chunks, to keep all the checker's and tokenizer's threads busy
-        faults: dict[int, str] = {}  # for each row of the chunk, why its last solution was refused
-        checks = []
-        for i, (row, solutions) in enumerate(chunk):
-            for demo, fault in (write_up(row, solution) for solution in solutions):
-                faults[i] = fault
-                checks += [] if fault else [(i, demo, checker.check(demo, row.answer))]
-        demos: dict[int, str] = {}
+    stream = iter(tqdm(read_rows(source, "train", columns, notes), f"Preparing {source}", unit=" rows", delay=2))
+    while chunk := list(islice(stream, 256)):  # in chunks, to keep all the checker's and tokenizer's threads busy
+        rows, offers = zip(*chunk, strict=True)
+        drafts = [(i, *write_up(row, solution, recipe)) for i, row in enumerate(rows) for solution in offers[i]]
+        checks = [(i, demo, checker.check(demo, rows[i].answer)) for i, demo, fault in drafts if not fault]
         right = [(i, demo) for i, demo, verdict in checks if verdict.result()]  # Appendix A (i)
-        faults |= {i: "boxes another answer" for i, _, _ in checks}
-        faults |= {i: "is too long" for i, _ in right}  # all that is left to fail for a right one
-        for (i, demo), fit in zip(right, fits([(chunk[i][0].problem, demo) for i, demo in right]), strict=True):
-            if fit:
-                demos.setdefault(i, demo)
-        for i, ((row, _), fit) in enumerate(zip(chunk, fits([(row.problem, "") for row, _ in chunk]), strict=True)):
+        fitting = list(compress(right, fits([(rows[i].problem, demo) for i, demo in right], recipe, chat)))
+        demos = dict(reversed(fitting))  # each row's first
+
+        faults = {i: fault for i, _, fault in drafts}  # a row with no demonstration reports the last stage it reached
+        faults |= {i: "boxes another answer" for i, _, _ in checks} | {i: "is too long" for i, _ in right}
+        has_room = fits([(row.problem, "") for row in rows], recipe, chat)
+        for i, row in enumerate(rows):
             why = f"the demonstration {faults[i]}" if i in faults else "no demonstration"
-            if not fit:
+            if not has_room[i]:
                 notes["left out: the prompt leaves no room for --max_new_tokens"] += 1
             elif recipe.reward == "type" and not row.type:
                 notes["left out: --reward type needs one of the paper's problem types (see --type_column)"] += 1
@@ -442,7 +456,7 @@ def cache_folder() -> Path:
 def cached(source: str, columns: Columns, recipe: Recipe, chat: Chat, checker: Checker) -> Path:
     """A file of the prepared rows, with their notes beside it. One process prepares it while the others wait."""
     local = Path(source if Path(source).exists() else source.split(":")[0])
-    content = local if local.exists() or source.startswith("builtin:") else open_dataset(source, "train")[0]
+    content = local if local.exists() or source.startswith("builtin:") else hub_builder(source).cache_dir
     settings = [source, recipe, [columns.names(column) for column in COLUMNS], version("math-verify")]
     key = digest([repr(settings), content, chat.fingerprint(), Path(__file__), Path(rewards.__file__)])
     path, notes = cache_folder() / f"{key}.jsonl", Counter[str]()

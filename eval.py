@@ -22,8 +22,8 @@ import data
 import rewards
 import rollout
 from data import Chat, Columns, Row
-from rewards import REWARDS, TYPES, Checker, format_reward, last_box, type_reward
-from rollout import DEVICE, RANK, WORLD, Policy, Sampler, Shared, Weights, gather
+from rewards import REWARDS, Checker, format_reward, last_box, type_reward
+from rollout import DEVICE, RANK, WORLD, Policy, Sampler, Shared, Weights, gather, gather_lists
 from run_folder import json_lines, lock, model_reader, parse_flags, run_command, say, write
 
 BENCHMARKS = {
@@ -40,11 +40,10 @@ BENCHMARKS = {
     "gsm8k": "openai/gsm8k:main:test",
 }
 IN_DISTRIBUTION = ["math500", "aime24", "aime25", "amc"]  # Table 2's average
-PAPER = [*IN_DISTRIBUTION, "mmlu_pro", "gpqa"]
+OUT_OF_DISTRIBUTION = ["mmlu_pro", "gpqa"]
+PAPER = IN_DISTRIBUTION + OUT_OF_DISTRIBUTION
 TEMPERATURE = 0.6  # section 4
-GPQA_ACCESS = (
-    "GPQA is gated: accept its terms at https://huggingface.co/datasets/Idavidrein/gpqa, then `hf auth login`."
-)
+GPQA_ACCESS = "GPQA is gated: accept the terms at https://huggingface.co/datasets/Idavidrein/gpqa and `hf auth login`."
 
 
 @dataclass
@@ -111,7 +110,7 @@ def graded_line(problem: int, row: Row, response: str, verdict: bool | None) -> 
         "correct": bool(verdict),
         "killed": verdict is None,
         "format": format_reward(response) / REWARDS["format"].high,
-        "type": type_reward(response, row.type) if row.type.lower() in map(str.lower, TYPES) else None,
+        "type": type_reward(response, row.type) if row.type else None,
     }
 
 
@@ -127,7 +126,7 @@ def run_benchmark(sampler: Sampler, bench: Benchmark, temperature: float) -> lis
         for sampled, text, verdict in responses
     ]
     lines = [graded_line(i, bench.rows[i], text, verdict.result()) | more for i, text, verdict, more in pending]
-    return sorted((line for share in gather(lines) for line in share), key=lambda line: line["problem"])
+    return sorted(gather_lists(lines), key=lambda line: line["problem"])
 
 
 def pass_at(k: int, n: int, correct: int) -> float:
@@ -180,11 +179,11 @@ def quick(sampler: Sampler, weights: Weights, benchmarks: list[Benchmark], limit
 def overlaps(benchmarks: list[Benchmark], training: Iterable[Row]) -> list[int]:
     """For each benchmark, how many training problems it holds too, letter case and white space aside."""
 
-    def key(row: Row) -> str:
-        return "".join(row.problem.partition("\n\n(A) ")[0].lower().split())  # options are shuffled
+    def key(row: Row) -> int:
+        return hash("".join(row.problem.partition("\n\n(A) ")[0].lower().split()))  # options are shuffled
 
-    counts = Counter(hash(key(row)) for row in training) if benchmarks else Counter()
-    return [sum(counts[each] for each in {hash(key(row)) for row in bench.rows}) for bench in benchmarks]
+    counts = Counter(map(key, training if benchmarks else ()))
+    return [sum(counts[each] for each in set(map(key, bench.rows))) for bench in benchmarks]
 
 
 def report(out: Path, graded: dict[str, list[dict[str, Any]]], settings: dict[str, Any]) -> None:
@@ -210,12 +209,7 @@ def report(out: Path, graded: dict[str, list[dict[str, Any]]], settings: dict[st
 
 
 def evaluate(
-    sampler: Sampler,
-    weights: Weights,
-    version: str,
-    benchmarks: list[Benchmark],
-    temperature: float,
-    out: Path,
+    sampler: Sampler, weights: Weights, version: str, benchmarks: list[Benchmark], temperature: float, out: Path
 ) -> None:
     """Runs the benchmarks that out/scored does not hold for this `version` of the weights, and reports them all."""
     cfg, graded, awake = sampler.cfg, {}, False
@@ -235,8 +229,6 @@ def evaluate(
             if RANK == 0:
                 write(path, json_lines(lines))
         graded[bench.name] = [] if RANK else [json.loads(line) for line in path.read_text().splitlines()]
-    if awake:
-        sampler.engine.sleep()
     report(out, graded, {"model": getattr(cfg, "model", None)} | settings)
 
 
@@ -271,12 +263,10 @@ def grade_file(path: str, cfg: Settings, checker: Checker) -> list[dict[str, Any
             if column not in record or not answer:
                 raise ValueError(f"it needs a {column} and an answer. See --solution_column and --answer_column.")
             responses = list(map(data.text, record[column] if isinstance(record[column], list) else [record[column]]))
+            row = Row(f"{Path(path).name}:{n}", str(cfg.pick("problem", record) or ""), answer, "", cfg.label(record))
         except ValueError as error:
             sys.exit(f"{path}: line {n}: {error}")
-        row = Row(f"{Path(path).name}:{n}", "", answer, "", str(cfg.pick("type", record) or ""))
-        i = problems.setdefault(
-            (str(record.get("benchmark")), str(cfg.pick("problem", record) or row.id)), len(problems)
-        )
+        i = problems.setdefault((str(record.get("benchmark")), row.problem or row.id), len(problems))
         pending += [(i, row, response, checker.check(response, answer)) for response in responses]
     if not pending:
         sys.exit(f"{path} has no rows.")

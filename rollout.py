@@ -31,7 +31,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from data import Chat, Columns, builtin_tokenizer, cache_folder, digest, first_line
+from data import Chat, Columns, builtin_tokenizer, cache_folder, digest, or_exit
 from rewards import REWARDS, Checker
 
 Weights = Iterable[tuple[str, Tensor]]  # whole tensors in the compute dtype, one at a time
@@ -82,6 +82,10 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
+def gather_lists(items: list[Any]) -> list[Any]:
+    return [item for share in gather(items) for item in share]
+
+
 def whole(tensor: Tensor) -> Tensor:
     """All the rows of a tensor that FSDP may have split over the ranks."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -117,15 +121,13 @@ def open_model(name: str, reward: str | None, cfg: Shared) -> tuple[Any, Chat]:
     if cfg.dtype == "auto":
         cfg.dtype = "bfloat16" if CUDA else "float32"
 
-    try:
+    with or_exit(f"--model {name} is neither a model's folder nor a Hub id that can be loaded"):
         if name == "tiny":
             tokenizer = builtin_tokenizer()
             config: Any = transformers.LlamaConfig(vocab_size=len(tokenizer), bos_token_id=None, **TINY)
         else:
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        sys.exit(f"--model {name} is neither a model's folder nor a Hub id that can be loaded: {first_line(error)}")
     rope = config.__dict__.get("rope_parameters") or {}
     for unsupported, what in (  # what our attention and head would score wrongly
         (config.model_type not in ("llama", "qwen2", "qwen3"), f"the {config.model_type} architecture"),
@@ -153,16 +155,16 @@ def open_model(name: str, reward: str | None, cfg: Shared) -> tuple[Any, Chat]:
 
 def weight_files(name: str) -> list[Path]:
     """The model's safetensors files, downloaded if need be. Other formats are pickles, which can run code."""
-    try:
+    with or_exit(f"--model {name} cannot be downloaded"):
         folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["model*.safetensors*"]))
-    except Exception as error:
-        sys.exit(f"--model {name} cannot be downloaded: {first_line(error)}")
     index = folder / "model.safetensors.index.json"
     names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
     if missing := [file for file in names if not (folder / file).exists()]:
         sys.exit(f"--model {name} has no {missing[0]}. Only safetensors weights are read.")
     return [folder / file for file in sorted(names)]
 
+
+# ---- Scoring tokens --------------------------------------------------------------------------------------
 
 # On AVX-512 CPUs from AMD, oneDNN's fp32 products are twice as fast as those of MKL, which F.linear calls.
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -193,13 +195,12 @@ class Product(torch.autograd.Function):
         return product(grad, weight.T), product(grad[0].T, x[0].T)
 
 
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if not suits_onednn(weight):
-            return F.linear(x, weight, self.bias)
-        y = Product.apply(x, weight) if torch.is_grad_enabled() else product(x, weight)
-        return y if self.bias is None else y + self.bias
+def linear(module: nn.Linear, x: Tensor) -> Tensor:
+    weight, bias = module.weight, module.bias
+    if not suits_onednn(weight):
+        return F.linear(x, weight, bias)
+    y = Product.apply(x, weight) if torch.is_grad_enabled() else product(x, weight)
+    return y if bias is None else y + bias
 
 
 class Head(torch.autograd.Function):
@@ -314,7 +315,7 @@ class Policy(nn.Module):
             block.forward = partial(self.run_block, i, block.forward)
         for module in self.modules():
             if isinstance(module, nn.Linear):
-                module.__class__ = Linear
+                module.forward = partial(linear, module)  # type: ignore[method-assign]
 
     def reset_rope(self) -> None:
         """RoPE's frequencies are not among the weights, and must stay in fp32."""
@@ -347,36 +348,24 @@ def score(policy: Policy, sequences: list[Sequence]) -> tuple[Tensor, ...]:
     return logps.split([len(s.completion) for s in sequences])
 
 
-class Bundle(NamedTuple):
-    tokens: int
-    indices: list[int]
-
-    def plus(self, tokens: int, indices: list[int]) -> "Bundle":
-        return Bundle(self.tokens + tokens, self.indices + indices)
-
-
 def micro_batches(items: list[list[Sequence]], budget: int) -> list[list[int]]:
     """This rank's micro-batches, as indices into items. Every rank gets as many, some of them perhaps empty."""
     new_tokens = [sum(len(s.completion) for s in item) for item in items]
     limit = min(budget, (sum(new_tokens) + sum(len(item[0].prompt) for item in items)) / WORLD)
-    bundles: list[Bundle] = []  # neighbours with one prompt stay together, and share it
+    bundles: list[tuple[int, list[int]]] = []  # (tokens, indices): neighbours with one prompt stay together to share it
     for i, item in enumerate(items):
-        if i and item[0].prompt == items[i - 1][0].prompt and bundles[-1].tokens + new_tokens[i] <= limit:
-            bundles[-1] = bundles[-1].plus(new_tokens[i], [i])
-        else:
-            bundles.append(Bundle(len(item[0].prompt) + new_tokens[i], [i]))
+        joins = i and item[0].prompt == items[i - 1][0].prompt and bundles[-1][0] + new_tokens[i] <= limit
+        tokens, indices = bundles.pop() if joins else (len(item[0].prompt), [])
+        bundles.append((tokens + new_tokens[i], [*indices, i]))
 
-    count = WORLD * max(1, math.ceil(sum(min(bundle.tokens, budget) for bundle in bundles) / (budget * WORLD)))
-    while True:  # largest first, each into the lightest micro-batch; if one overflows, try with more
-        batches = [Bundle(0, [])] * count  # a heap
-        for bundle in sorted(bundles, reverse=True):
-            lightest = batches[0]
-            if lightest.tokens and lightest.tokens + bundle.tokens > budget:
-                break
-            heapq.heapreplace(batches, lightest.plus(*bundle))
-        else:  # ranks run in step, so those that run together should be alike in size
-            return [indices for _, indices in sorted(batches, reverse=True)[RANK::WORLD]]
-        count += WORLD
+    per_rank = max(1, math.ceil(sum(min(tokens, budget) for tokens, _ in bundles) / (budget * WORLD)))
+    batches: list[tuple[int, list[int]]] = [(0, [])] * (per_rank * WORLD)  # a heap, with the lightest first
+    for tokens, indices in sorted(bundles, reverse=True):
+        if batches[0][0] and batches[0][0] + tokens > budget:  # no room: every rank gets one more
+            for _ in range(WORLD):
+                heapq.heappush(batches, (0, []))
+        heapq.heapreplace(batches, (batches[0][0] + tokens, batches[0][1] + indices))
+    return [indices for _, indices in sorted(batches, reverse=True)[RANK::WORLD]]  # those that run together are alike
 
 
 # ---- The engines: sync, weight, generate, sleep ----------------------------------------------------------
@@ -458,24 +447,23 @@ class TorchEngine:
             for j in range(n)
         ]
         live: list[Slot] = []  # live[b] owns row b of the cache
-        finished: Counter[int] = Counter()
+        finished, stop_ids = Counter[int](), self.config.eos_token_id
+
+        def has_ended(tokens: list[int], request: Request) -> bool:
+            return tokens[-1] in stop_ids or len(tokens) == request.max_new_tokens
+
         while live or waiting:
             live, waiting = self.refill(live, waiting)
             rows = len(live)
             for _ in range(self.STRETCH):
                 self.decode(live, temperature)
-                ended = [
-                    b
-                    for b, (i, _, rollout, _) in enumerate(live)
-                    if rollout.tokens[-1] in self.config.eos_token_id
-                    or len(rollout.tokens) == requests[i].max_new_tokens
-                ]
+                ended = [b for b, slot in enumerate(live) if has_ended(slot.rollout.tokens, requests[slot.request])]
                 for i in [live[b].request for b in ended]:
                     finished[i] += 1
                     if finished[i] == n:
                         yield i, groups.pop(i)
                 self.drop(live, ended)
-                if len(live) <= (rows // 4 if waiting else 0):
+                if len(live) <= (rows // 4 if waiting else 0):  # too few are left to be worth a pass
                     break
 
     def refill(self, live: list[Slot], waiting: list[Slot]) -> tuple[list[Slot], list[Slot]]:
@@ -556,17 +544,16 @@ class VllmEngine:
     """vLLM inside this process, one engine per rank. All ranks must build it together."""
 
     def __init__(self, config: Any, chat: Chat, memory: float) -> None:
-        for name, value in dict(VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="WARNING").items():
-            os.environ.setdefault(name, value)
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         from vllm import LLM, EngineArgs
 
-        max_length = config.max_position_embeddings
+        context = config.max_position_embeddings
         options: dict[str, Any] = dict(gpu_memory_utilization=memory, enable_sleep_mode=CUDA)
         if not CUDA:
-            options |= dict(
-                enforce_eager=True, kv_cache_memory_bytes=2**28 + max_length * 8 * cache_bytes_per_token(config)
-            )
+            cache_bytes = 2**28 + 8 * context * cache_bytes_per_token(config)
+            options |= dict(enforce_eager=True, kv_cache_memory_bytes=cache_bytes)
         if "enable_extensible_kv_cache" in {f.name for f in fields(EngineArgs)}:  # from vLLM 0.34
             options["enable_extensible_kv_cache"] = False  # it would cap the trainer's allocator
         precision = torch.get_float32_matmul_precision()
@@ -581,7 +568,7 @@ class VllmEngine:
             load_format="dummy",
             distributed_executor_backend="external_launcher",
             dtype=config.dtype,
-            max_model_len=max_length,
+            max_model_len=context,
             generation_config="vllm",  # not the checkpoint's, which may be greedy
             logprobs_mode="processed_logprobs",  # with the temperature
             **options,
@@ -661,7 +648,8 @@ class Sampler:
 
         def watched() -> Weights:
             for name, tensor in weights:
-                sent.extend([tensor.clone()] if name == probe else [])
+                if name == probe:
+                    sent.append(tensor.clone())
                 yield name, tensor
 
         self.engine.sync(watched())

@@ -21,6 +21,7 @@ import typing
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
@@ -41,6 +42,7 @@ FORMAT = 1  # of config.json and checkpoint/
 LOGS = ("metrics.jsonl", "samples.jsonl", "rollouts.jsonl")
 TERMINAL = sys.stderr.isatty()
 SHARD_BYTES = 2**29  # of a file in model/, which is all that rank 0 holds while it saves
+Reader = Callable[[str, torch.Size, int, int], Tensor]  # from a tensor's name, its shape, start and stop to those rows
 
 # ---- Commands --------------------------------------------------------------------------------------------
 
@@ -50,27 +52,24 @@ class Parser(argparse.ArgumentParser):
         sys.exit(f"{message[0].upper()}{message[1:]}. See --help.")
 
 
-def parse_flags(settings: type, description: str | None, argv: list[str] | None = None) -> dict[str, Any]:
+def parse_flags(settings: type, doc: str | None, argv: list[str] | None = None, **choices: Any) -> dict[str, Any]:
     """The flags that were given. Each field of the dataclass is one, and its comment is its help."""
     source = "".join(inspect.getsource(cls) for cls in settings.__mro__[:-1])
     comments = dict(re.findall(r"(?m)^    (\w+): .*?  # (.*)$", source))
-    parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
-    defaults, hints = settings(), typing.get_type_hints(settings)
-    for name, default in vars(defaults).items():
-        kind, comment = hints[name], comments.get(name, "")
+    parser = Parser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    hints = typing.get_type_hints(settings)
+    for name, default in vars(settings()).items():
+        kind, comment = hints[name], comments.get(name, "") + (f" [{default}]" if default else "")
         if typing.get_origin(kind) in (types.UnionType, typing.Union):  # X | None
             kind = typing.get_args(kind)[0]
-        options: dict[str, Any] = {"type": kind}
+        options: dict[str, Any] = {"type": kind, "choices": choices.get(name)}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif typing.get_origin(kind) is list:
-            options = {"type": typing.get_args(kind)[0], "nargs": "*"}
+            options |= {"type": typing.get_args(kind)[0], "nargs": "*"}
         elif typing.get_origin(kind) is typing.Literal:
             options = {"choices": typing.get_args(kind)}
-        shown = "" if not default else f" [{default}]"
-        parser.add_argument(
-            f"--{name}", default=argparse.SUPPRESS, help=(comment + shown).replace("%", "%%"), **options
-        )
+        parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=comment.replace("%", "%%"), **options)
     flags = vars(parser.parse_args(argv))
     for name, value in flags.items():
         for number in value if isinstance(value, list) else [value]:
@@ -126,7 +125,9 @@ def run_command(main: Callable[[], object]) -> NoReturn:
     try:
         main()
     except SystemExit as stop:
-        leave(1, stop.code) if isinstance(stop.code, str) else leave(stop.code or 0)
+        if isinstance(stop.code, str):
+            leave(1, stop.code)
+        leave(stop.code or 0)
     except Exception as error:
         for pattern, advice in ADVICE.items():
             if re.search(pattern, repr(error)):
@@ -147,10 +148,10 @@ def flush(path: Path) -> None:
 
 def write(path: Path, content: str) -> None:
     """Replaces a file all at once or not at all."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(content, encoding="utf-8")
-    flush(partial)
-    partial.replace(path)
+    staged = path.with_name(f"{path.name}.partial")
+    staged.write_text(content, encoding="utf-8")
+    flush(staged)
+    staged.replace(path)
     flush(path.parent)
 
 
@@ -163,7 +164,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     flush(path)
 
 
-def read_rows(files: list[Path], name: str, shape: torch.Size, start: int, stop: int) -> Tensor:
+def read_slice(files: list[Path], name: str, shape: torch.Size, start: int, stop: int) -> Tensor:
     """Rows start:stop of a tensor that lies in one of the files, or is split by rows over several, in order."""
     parts, offset = [], 0
     for path in files:
@@ -177,18 +178,17 @@ def read_rows(files: list[Path], name: str, shape: torch.Size, start: int, stop:
     return torch.cat(parts)
 
 
-def model_reader(name: str, config: Any, seed: int) -> Callable[[str, torch.Size, int, int], Tensor]:
-    """read_rows on a model's files, or on the random weights of the built-in one."""
+def model_reader(name: str, config: Any, seed: int) -> Reader:
+    """read_slice on a model's files, or on the random weights of the built-in one."""
     if name != "tiny":
-        files = weight_files(name)
-        return lambda *what: read_rows(files, *what)
+        return partial(read_slice, weight_files(name))
     torch.manual_seed(seed)
     weights = transformers.AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict())).state_dict()
     return lambda name, shape, start, stop: weights[name][start:stop]
 
 
 @torch.no_grad()
-def fill(shards: Iterable[tuple[str, Any]], read: Callable[[str, torch.Size, int, int], Tensor]) -> None:
+def fill(shards: Iterable[tuple[str, Any]], read: Reader) -> None:
     """Reads this rank's rows of each sharded tensor, and no others."""
     for name, tensor in shards:
         start, local = RANK * math.ceil(len(tensor) / WORLD), own_rows(tensor)
@@ -259,6 +259,7 @@ class RunFolder:
         """Claims cfg.out, unless that would mix two runs. The settings in `free` may change between launches."""
         self.path, self.cfg, self.checkpoint = Path(cfg.out), cfg, Path(cfg.out) / "checkpoint"
         self.lines, self.saved_at = dict.fromkeys(LOGS, 0), time.monotonic()
+        self.save_minutes = cfg.save_minutes / 8  # doubles with each save, so an early stop or a full disk costs little
         files = sorted({Path(inspect.getfile(code)).resolve() for code in source}, key=lambda path: path.name)
         self.config = dataclasses.asdict(cfg) | {
             "format_version": FORMAT,
@@ -271,9 +272,8 @@ class RunFolder:
         self.old: dict[str, Any] = {}  # the config.json of the run that we resume
         if RANK == 0:
             others = {path.name for path in self.path.glob("*")} - {".lock", "config.json.partial"}
-            if others and not (
-                "config.json" in others and b'"source_hash"' in (self.path / "config.json").read_bytes()
-            ):
+            ours = "config.json" in others and b'"source_hash"' in (self.path / "config.json").read_bytes()
+            if others and not ours:
                 sys.exit(f"--out {self.path} holds other files. Choose a new or empty folder.")
             self.lock = lock(self.path)
             if "model" in others and not any(self.checkpoint.glob("*")):
@@ -296,9 +296,7 @@ class RunFolder:
 
     def begin(self, data_hash: str) -> None:
         if self.old.get("data_hash", data_hash) != data_hash:
-            sys.exit(
-                f"{self.path} holds another run: the rows of --data or the tokenizer differ. Choose another --out."
-            )
+            sys.exit(f"{self.path} holds another run: its --data or its tokenizer differs. Choose another --out.")
         if RANK == 0:
             write(self.path / "config.json", json.dumps(self.config | {"data_hash": data_hash}, indent=2))
             self.checkpoint.mkdir(exist_ok=True)
@@ -316,7 +314,9 @@ class RunFolder:
                 optimizer.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
             for kind, tensors in checkpoint_tensors(model, optimizer).items():
                 files = [self.checkpoint / saved["folder"] / f"{kind}-{r}.safetensors" for r in range(saved["ranks"])]
-                fill(tensors.items(), lambda *what: read_rows(files, *what))  # noqa: B023
+                fill(tensors.items(), partial(read_slice, files))
+        elif self.old:
+            say("The run was stopped before its first save, so it starts again from step 0.")
         if RANK == 0:
             self.sweep(saved["folder"] if saved else "")
             for name, count in self.lines.items():
@@ -332,7 +332,7 @@ class RunFolder:
                 file.write(json_lines(rows))
 
     def overdue(self) -> bool:
-        return any(gather(time.monotonic() - self.saved_at > 60 * self.cfg.save_minutes))
+        return any(gather(time.monotonic() - self.saved_at > 60 * self.save_minutes))
 
     def save(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
         """The tensors go into a new folder. Replacing state.json then makes that folder the checkpoint."""
@@ -350,7 +350,7 @@ class RunFolder:
             write(self.checkpoint / "state.json", json.dumps(saved | {"state": state}, default=vars))
             self.sweep(folder.name)
         gather(None)
-        self.saved_at = time.monotonic()
+        self.saved_at, self.save_minutes = time.monotonic(), min(2 * self.save_minutes, self.cfg.save_minutes)
 
     def sweep(self, keep: str) -> None:
         """Deletes older checkpoints, and any that a kill left half written."""
@@ -394,7 +394,7 @@ class Log:
         self.folder, self.state, self.cfg = folder, state, folder.cfg
         self.sums: dict[str, float] = defaultdict(int)  # since the last line of metrics.jsonl
         self.rollouts: list[dict[str, float]] = []  # likewise
-        self.first_line: dict[str, Any] = {}
+        self.before: dict[str, Any] = {}  # the evaluation before the first step, which goes into that step's line
         self.wandb: Any = None
         if self.cfg.wandb and RANK == 0:
             import wandb
@@ -402,11 +402,9 @@ class Log:
             run: Any = dict(id=folder.config["run_id"], name=folder.path.name, config=folder.config, dir=folder.path)
             self.wandb = wandb.init(project=self.cfg.wandb, resume="allow", **run)
             self.wandb.define_metric("*", step_metric="step")
-        self.unit = "step" if self.cfg.steps else "prompts"
-        total, done, pause = self.cfg.steps or total_prompts, getattr(state, self.unit), 0.2 if TERMINAL else 30
-        self.bar = tqdm(
-            total=total, initial=done, unit=f" {self.unit}", mininterval=pause, smoothing=0, disable=RANK > 0
-        )
+        self.unit, total = ("step", self.cfg.steps) if self.cfg.steps else ("prompts", total_prompts)
+        done, unit, pause = getattr(state, self.unit), f" {self.unit}", 0.2 if TERMINAL else 30
+        self.bar = tqdm(total=total, initial=done, unit=unit, mininterval=pause, smoothing=0, disable=RANK > 0)
         self.clock = time.perf_counter()
 
     @contextmanager
@@ -416,8 +414,7 @@ class Log:
         self.sums[f"time_{phase}"] += time.perf_counter() - start
 
     def baseline(self, evaluation: dict[str, Any]) -> None:
-        """An evaluation before the first step. It goes into that step's line."""
-        self.first_line = {f"{name}_before": value for name, value in evaluation.items()}
+        self.before = {f"{name}_before": value for name, value in evaluation.items()}
         say(f"step 0: held-out accuracy {evaluation['eval_accuracy']:.1%}")
         self.sums.clear()
         self.clock = time.perf_counter()
@@ -463,12 +460,12 @@ class Log:
             line[name] = fmean(values) if values else None
         for kind in ("sft", "rl"):  # of the prompts, those that get a gradient of this kind
             line[f"{kind}_share"] = len({id(t.sequences[0].prompt) for t in terms if t.kind == kind}) / len(batch)
-        line |= state.round_metrics | metrics | self.first_line
+        line |= state.round_metrics | metrics | self.before
         line |= {"tokens_generated": sum(r["length"] for r in self.rollouts), "checks_killed": sums["checks_killed"]}
         line |= {f"time_{phase}": sums[f"time_{phase}"] for phase in self.PHASES}
         line["time_wait"], line["seconds"] = fmean(gather(line["time_wait"])), time.perf_counter() - self.clock
         line["wait_share"] = line["time_wait"] / line["seconds"]
-        self.clock, self.rollouts, self.first_line = time.perf_counter(), [], {}
+        self.clock, self.rollouts, self.before = time.perf_counter(), [], {}
         sums.clear()
         self.folder.append("metrics.jsonl", [line])
         self.show(line)

@@ -40,7 +40,7 @@ import eval as evaluation
 import rollout
 import run_folder
 from rewards import REWARDS, Checker, core_reward, exact, normalised_core
-from rollout import CUDA, DEVICE, WORLD, Policy, Sampler, Sequence, Weights, gather, on_device, whole
+from rollout import CUDA, DEVICE, WORLD, Policy, Sampler, Sequence, Weights, gather, gather_lists, on_device, whole
 from run_folder import Log, RunFolder, say
 
 # ---- Settings: every field is a flag, as are those of rollout.Shared -------------------------------------
@@ -77,7 +77,7 @@ class Settings(rollout.Shared):
     eval_every: int = 100  # steps between quick evaluations of those benchmarks; 0 for none
     eval_problems: int = 100  # how many problems of each a quick evaluation takes, at one response each
     save_every: int = 0  # in steps, besides the timer
-    save_minutes: float = 20.0  # the timer
+    save_minutes: float = 20.0  # the timer. A launch's first three saves come sooner
     resume_anyway: bool = False  # resume although the source code has changed
     log_tokens: bool = False  # write token ids into samples.jsonl
     wandb: str | None = None  # also send the metrics to this Weights & Biases project
@@ -157,7 +157,7 @@ def mastery(core: list[float], cfg: Settings) -> float:
 
 
 def dispersion(rewards: list[float]) -> float:
-    """D, Eq. 3 and 12: divided by G, not G - 1, and exactly 0 when the rewards are equal."""
+    """D, Eq. 3, 10 and 12: divided by G, not G - 1, and exactly 0 when the rewards are equal."""
     return statistics.pstdev(rewards)
 
 
@@ -315,9 +315,7 @@ def update(policy: Policy, optimizer: Any, terms: list[Term], state: State, cfg:
     metrics = backward(policy, terms, cfg.token_budget)
     metrics["grad_norm"] = whole(clip_grad_norm_(policy.parameters(), cfg.grad_clip, foreach=True)).item()
     if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-        sys.exit(
-            f"Step {state.step + 1} has a loss or gradient that is not finite, and was not applied. Try a lower --lr."
-        )
+        sys.exit(f"Step {state.step + 1} was not applied: its loss or gradient is not finite. Try a lower --lr.")
     if state.step == state.optimizer_from:
         optimizer.state.clear()
     optimizer.param_groups[0]["lr"] = state.lr
@@ -337,8 +335,7 @@ def rescore(policy: Any, sequences: list[Sequence], budget: int) -> list[list[fl
         found |= dict(zip(indices, logps, strict=False))
     if isinstance(policy, FSDPModule):
         policy.reshard()  # with no backward pass, the root would stay gathered
-    shares = gather({i: logp.tolist() for i, logp in found.items()})
-    return [logp for _, logp in sorted(item for share in shares for item in share.items())]
+    return [logp for _, logp in sorted(gather_lists([(i, logp.tolist()) for i, logp in found.items()]))]
 
 
 # ---- A round of sampling ---------------------------------------------------------------------------------
@@ -366,7 +363,7 @@ def sample_round(
     with log.timing("grade"):  # what is left of it: the checker worked while the engine sampled
         graded = [(i, r.rollout, r.verdict.result(), reward.auxiliary(r.text, rows[i].type)) for i, r in mine]
     with log.timing("wait"):
-        graded = [each for share in gather(graded) for each in share]
+        graded = gather_lists(graded)
 
     for i, sampled, verdict, bonus in graded:
         if not reward.low <= exact(bonus) <= reward.high:  # D_max and the filter would be wrong

@@ -24,7 +24,7 @@ from sls import Group, Method, State, Steps, Term, advantages, batches, centred,
 
 @dataclass
 class Settings(sls.Settings):
-    method: str = "grpo"  # one of those listed above, or sls
+    method: str = "grpo"  # each has its own default --lr and --epochs
     sft_lr: float = 0.0  # for sft_then_rl's first stage; 0 is the default of sft
     keep: Literal["all", "easy", "hard", "low", "medium", "high"] = "all"  # train only on such groups (Appendix D)
 
@@ -118,10 +118,8 @@ def dpo(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
         best, worst = (group.rewards.index(extreme(group.rewards)) for extreme in (max, min))
 
         def loss(chosen: Tensor, rejected: Tensor) -> Tensor:
-            margin = (
-                log_ratio(chosen, group.logps[best], cfg).sum() - log_ratio(rejected, group.logps[worst], cfg).sum()
-            )
-            return -weight * F.logsigmoid(0.1 * margin)
+            gain, other_gain = log_ratio(chosen, group.logps[best], cfg), log_ratio(rejected, group.logps[worst], cfg)
+            return -weight * F.logsigmoid(0.1 * (gain.sum() - other_gain.sum()))
 
         return Term("rl", [Sequence(group.prompt, group.responses[j], cfg.temperature) for j in (best, worst)], loss)
 
@@ -234,7 +232,8 @@ BASELINES = {
 
 def chosen_method(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
     """--method, on the groups that --keep names: by mastery (Figure 1) or by thirds of D_max (Figure 3)."""
-    reward, kept = REWARDS[cfg.reward], list[Group]()
+    kept: list[Group] = []
+    reward = REWARDS[cfg.reward]
     D_max = sls.max_dispersion(cfg.group_size, reward.R_min, reward.R_max)
     for group in groups:
         band = ("low", "medium", "high")[min(2, int(3 * group.D / D_max))]
@@ -244,10 +243,8 @@ def chosen_method(groups: list[Group], state: State, cfg: Settings, last: bool) 
 
 
 def main(argv: list[str] | None = None) -> None:
-    flags = run_folder.parse_flags(Settings, f"{__doc__}\nMethods: {', '.join(BASELINES)}.", argv)
+    flags = run_folder.parse_flags(Settings, __doc__, argv, method=BASELINES)
     cfg = sls.configure(flags, Settings)
-    if cfg.method not in BASELINES:
-        sys.exit(f"--method {cfg.method} is not one of {', '.join(BASELINES)}.")
     baseline = BASELINES[cfg.method]
     scale = sls.PRESETS[cfg.preset].get("lr", Settings.lr) / Settings.lr  # the demo's tiny model needs larger rates
     cfg.lr = flags.get("lr", float(f"{baseline.lr * scale:.3g}"))

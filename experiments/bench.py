@@ -57,7 +57,7 @@ WORKLOADS = {
 
 @dataclass
 class Settings:
-    workloads: list[str] = field(default_factory=lambda: list("ABCDE"))  # also long_prompts, G16, straggler, qwen3
+    workloads: list[str] = field(default_factory=lambda: list("ABCDE"))  # docs/performance.md describes them
     repeats: int = 3  # timings of each side, each on other prompts
     device: Literal["cpu", "cuda"] = "cpu"  # cuda: bf16, and the random model has Qwen2.5-Math-1.5B's shape
     engine: Literal["torch", "vllm"] = "torch"  # for both sides; TRL's counterpart of torch is `generate`
@@ -77,7 +77,7 @@ def time_training(cfg: sls.Settings, warm_up: list[data.Row], rows: list[data.Ro
     for path, part in zip(cfg.data, (warm_up, rows), strict=True):
         Path(path).write_text(json_lines(row._asdict() for row in part))
     sls.train(cfg, whole_rounds)
-    line = json.loads((Path(cfg.out) / "metrics.jsonl").read_text().splitlines()[1])
+    _, line = map(json.loads, (Path(cfg.out) / "metrics.jsonl").read_text().splitlines())
     phases = {name.removeprefix("time_"): value for name, value in line.items() if name.startswith("time_")}
     return {"seconds": line["seconds"], "tokens": line["tokens_generated"]} | phases
 
@@ -147,20 +147,19 @@ def report(name: str, timings: dict[str, list[dict[str, Any]]]) -> None:
 
 
 def main() -> None:
-    bench = Settings(**parse_flags(Settings, __doc__))
+    bench = Settings(**parse_flags(Settings, __doc__, workloads=WORKLOADS))
     out = Path(bench.out)
     if bench.worker:
         name, side, repeat = bench.worker
         (out / f"{'-'.join(bench.worker)}.json").write_text(json.dumps(take_timing(bench, name, side, int(repeat))))
         return
-    if unknown := set(bench.workloads) - WORKLOADS.keys():
-        sys.exit(f"--workloads {unknown.pop()} is not one of {', '.join(WORKLOADS)}.")
     if bench.device == "cuda" and not rollout.CUDA:
         sys.exit("--device cuda needs a GPU.")
     out /= f"{bench.device}-{bench.engine}-{bench.micro_batch}"
     out.mkdir(parents=True, exist_ok=True)
     bench.out = str(out)
-    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if bench.device == "cpu" else {})
+    devices = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if bench.device == "cpu" else {})
+    worker = [sys.executable, "-m", "experiments.bench", *sys.argv[1:], "--out", bench.out, "--worker"]
     print("| Workload | Side | Seconds | Our speed-up | Tokens | Peak GB | Phases |\n|---|---|---|---|---|---|---|")
     for name in bench.workloads:
         model_of(bench, WORKLOADS[name])
@@ -168,11 +167,8 @@ def main() -> None:
         for repeat in map(str, range(bench.repeats)):
             for side, runs in timings.items():
                 path = out / f"{name}-{side}-{repeat}.json"
-                command = [sys.executable, "-m", "experiments.bench", *sys.argv[1:], "--out", bench.out, "--worker"]
                 if not path.exists():
-                    done = subprocess.run(
-                        [*command, name, side, repeat], env=environment, capture_output=True, text=True
-                    )
+                    done = subprocess.run([*worker, name, side, repeat], env=devices, capture_output=True, text=True)
                     if done.returncode:
                         sys.exit(f"{name}, {side} failed:\n{done.stderr}")
                 runs.append(json.loads(path.read_text()))

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean, variance
 from typing import NamedTuple
 
-from experiments.exhibits import Values, markdown, save
+from experiments.tables import Values, markdown, save
 
 EXHIBITS = {"table1", "table2", "table3", "table4", "table5", "table6", "figure4", "figure5"}
 STUDENT_T = (4.30, 2.78, 2.45, 2.31, 2.23)  # two-sided 95%, for 2 to 6 seeds a side. More seeds keep the last

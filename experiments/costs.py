@@ -11,9 +11,11 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import transformers
 
@@ -46,57 +48,73 @@ def measure(what: str, *arguments: object) -> None:
     print(f"| {what} | {time.perf_counter() - start:.1f} | {int(done.stdout) / 1e9:.2f} |", flush=True)
 
 
-def main() -> None:
-    cfg = Settings(**parse_flags(Settings, __doc__))
-    out = Path(cfg.out) / "scratch"
-    shutil.rmtree(out, ignore_errors=True)
-    out.mkdir(parents=True)
-    os.environ["SLS_CACHE"] = str(out / "cache")
-    rows = list(data.prepare(cfg.data, data.Columns(), data.Recipe("base"), None, Checker(), Counter()))
-    print("| Command | Seconds | Peak GB |\n|---|---|---|")
+def write(path: Path, records: Iterable[Any]) -> Path:
+    path.write_text(json_lines(records))
+    return path
 
-    def write(name: str, records: object) -> Path:
-        (out / name).write_text(json_lines(records))  # type: ignore[arg-type]
-        return out / name
 
-    if "memory" in cfg.only:  # the built-in tokenizer makes a token of each letter
-        for vocabulary, length in ((151_936, 1024), (151_936, 8192), (151_936, 16_384), (512, 16_384)):
-            config, model = SHAPES["narrow-qwen"], out / f"model-{vocabulary}"
-            config.vocab_size = vocabulary
-            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
-            data.builtin_tokenizer().save_pretrained(model)
-            solution = "".join(random.choices("abcdefgh", k=length)) + "\\boxed{1}"
-            file = write("long.jsonl", [{"problem": "?", "answer": "1", "solution": solution}])
-            flags = ["--model", model, "--data", file, "--max_new_tokens", 4, "--batch_size", 1, "--epochs", 2]
-            what = f"two steps on a {length:,}-token sequence, vocabulary {vocabulary:,}"
-            measure(what, "sls.py", *flags, "--out", out / f"run-{vocabulary}-{length}")
-    for count in (32_000, 320_000) if "rows" in cfg.only else ():
-        many = (
-            row._replace(problem=f"{i}. {row.problem}")._asdict() for i, row in enumerate(islice(cycle(rows), count))
-        )
-        file = write(f"{count}.jsonl", many)
+def sample_rows(cfg: Settings) -> list[data.Row]:
+    return list(data.prepare(cfg.data, data.Columns(), data.Recipe("base"), None, Checker(), Counter()))
+
+
+def long_sequences(cfg: Settings, out: Path) -> None:
+    for vocabulary, length in ((151_936, 1024), (151_936, 8192), (151_936, 16_384), (512, 16_384)):
+        config, model = SHAPES["narrow-qwen"], out / f"model-{vocabulary}"
+        config.vocab_size = vocabulary
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
+        data.builtin_tokenizer().save_pretrained(model)
+        solution = "".join(random.choices("abcdefgh", k=length)) + "\\boxed{1}"  # a token for each letter
+        file = write(out / "long.jsonl", [{"problem": "?", "answer": "1", "solution": solution}])
+        flags = ["--model", model, "--data", file, "--max_new_tokens", 4, "--batch_size", 1, "--epochs", 2]
+        what = f"two steps on a {length:,}-token sequence, vocabulary {vocabulary:,}"
+        measure(what, "sls.py", *flags, "--out", out / f"run-{vocabulary}-{length}")
+
+
+def many_rows(cfg: Settings, out: Path) -> None:
+    for count in (32_000, 320_000):
+        rows = enumerate(islice(cycle(sample_rows(cfg)), count))
+        file = write(out / f"{count}.jsonl", (row._asdict() | {"problem": f"{i}. {row.problem}"} for i, row in rows))
         measure(f"data.py on {count:,} rows", "data.py", file)
+        step = ["sls.py", "--model", "tiny", "--data", file, "--max_new_tokens", 4, "--batch_size", 2, "--steps", 1]
         for cache in ("cold", "warm"):
-            flags = ["--model", "tiny", "--data", file, "--max_new_tokens", 4, "--batch_size", 2, "--steps", 1]
-            measure(
-                f"one tiny step on {count:,} rows, {cache} cache", "sls.py", *flags, "--out", out / f"{cache}{count}"
-            )
-    for count in (1_000, 10_000) if "grading" in cfg.only else ():
-        real = [record for _, record in data.records(cfg.responses, "test", ("response",))] if cfg.responses else []
-        real = real or [{"response": row.solution, "answer": row.answer} for row in rows]
+            measure(f"one tiny step on {count:,} rows, {cache} cache", *step, "--out", out / f"{cache}{count}")
+
+
+def grading(cfg: Settings, out: Path) -> None:
+    if cfg.responses:
+        real = [record for _, record in data.records(cfg.responses, "test", ("response",))]
+    else:
+        real = [{"response": row.solution, "answer": row.answer} for row in sample_rows(cfg)]
+    for count in (1_000, 10_000):
         # Each repeat gets more spaces in its boxes, so that the checker's memory of earlier answers does not help.
         spaced = (
             record | {"response": record["response"].replace("\\boxed{", "\\boxed{" + "\\," * (i // len(real)))}
             for i, record in enumerate(islice(cycle(real), count))
         )
-        file = write("responses.jsonl", spaced)
+        file = write(out / "responses.jsonl", spaced)
         measure(f"eval.py on {count:,} responses", "eval.py", "--responses", file, "--out", out / "graded")
-    if "model" in cfg.only:
-        flags = ["--model", cfg.model, "--data", cfg.data, "--max_new_tokens", 4, "--batch_size", 1, "--save_every", 1]
-        measure("start-up, two small steps and two saves", "sls.py", *flags, "--out", out / "real", "--steps", 2)
-        measure("start-up and resuming", "sls.py", *flags, "--out", out / "real", "--steps", 2)
-        first, second = map(json.loads, (out / "real" / "metrics.jsonl").read_text().splitlines())
-        print(f"| a sync | {first['time_sync']:.2f} | |\n| a save | {second['time_save']:.1f} | |")
+
+
+def saving(cfg: Settings, out: Path) -> None:
+    flags = ["--model", cfg.model, "--data", cfg.data, "--max_new_tokens", 4, "--batch_size", 1, "--save_every", 1]
+    measure("start-up, two small steps and two saves", "sls.py", *flags, "--out", out / "real", "--steps", 2)
+    measure("start-up and resuming", "sls.py", *flags, "--out", out / "real", "--steps", 2)
+    first, second = map(json.loads, (out / "real" / "metrics.jsonl").read_text().splitlines())
+    print(f"| a sync | {first['time_sync']:.2f} | |\n| a save | {second['time_save']:.1f} | |")
+
+
+MEASUREMENTS = {"memory": long_sequences, "rows": many_rows, "grading": grading, "model": saving}
+
+
+def main() -> None:
+    cfg = Settings(**parse_flags(Settings, __doc__, only=MEASUREMENTS))
+    out = Path(cfg.out) / "scratch"
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir(parents=True)
+    os.environ["SLS_CACHE"] = str(out / "cache")
+    print("| Command | Seconds | Peak GB |\n|---|---|---|")
+    for name in dict.fromkeys(cfg.only):
+        MEASUREMENTS[name](cfg, out)
     shutil.rmtree(out)
 
 

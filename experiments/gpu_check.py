@@ -39,7 +39,7 @@ class Settings:
     scratch: str = "runs"  # where the model and the checkpoint are kept meanwhile
 
 
-def require(passed: bool, what: str) -> None:
+def report(passed: bool, what: str) -> None:
     peak = f" (peak memory {torch.cuda.max_memory_allocated() / 1e9:.1f} GB)" if CUDA else ""
     if not all(gather(passed)):
         sys.exit(f"FAILED  {what}")
@@ -73,7 +73,7 @@ def check_gradient(cfg: sls.Settings) -> None:
         sls.backward(policy, next(sls.sls(groups, sls.State(4), cfg, last=True))[1], budget=256)
         error = reference.gradient_error(policy, model)
         del policy
-        require(error < tolerance, f"the {dtype} gradient is {error:.1e} of its norm from the plain formula's")
+        report(error < tolerance, f"the {dtype} gradient is {error:.1e} of its norm from the plain formula's")
 
 
 def check_long_sequences(policy: Any, optimizer: Any, cfg: sls.Settings, check: Settings) -> None:
@@ -85,7 +85,8 @@ def check_long_sequences(policy: Any, optimizer: Any, cfg: sls.Settings, check: 
         start = time.perf_counter()
         losses.append(sls.update(policy, optimizer, terms, state, cfg)["loss"])
         gather(None)
-        torch.cuda.synchronize() if CUDA else None
+        if CUDA:
+            torch.cuda.synchronize()
     rate = 4 * check.length / (time.perf_counter() - start)
     attention = config.num_hidden_layers * config.hidden_size * check.length  # causal, so half of the full product
     tflops = rate * 6 * (sum(p.numel() for p in policy.parameters()) + attention) / 1e12
@@ -93,7 +94,7 @@ def check_long_sequences(policy: Any, optimizer: Any, cfg: sls.Settings, check: 
     peak = check.peak_tflops or next((value for key, value in PEAK_TFLOPS.items() if key in name), 0)
     mfu = f"MFU {tflops / peak:.0%}" if peak else "MFU needs --peak_tflops"
     speed = f"{rate:,.0f} tokens/s and {tflops:.3g} TFLOP/s per rank, {mfu}"
-    require(losses[1] < losses[0], f"{check.length:,}-token sequences train: {speed}")
+    report(losses[1] < losses[0], f"{check.length:,}-token sequences train: {speed}")
 
 
 def check_resuming(policy: Any, optimizer: Any, cfg: sls.Settings) -> None:
@@ -108,10 +109,8 @@ def check_resuming(policy: Any, optimizer: Any, cfg: sls.Settings) -> None:
     for p in policy.parameters():
         p.detach().zero_()
     state = folder.resume(policy, optimizer)
-    took = f"{time.perf_counter() - start:.0f} s"
-    require(
-        state == {"step": 2} and sums() == before, f"weights and Adam's moments survive saving and resuming: {took}"
-    )
+    what = f"weights and Adam's moments survive saving and resuming: {time.perf_counter() - start:.0f} s"
+    report(state == {"step": 2} and sums() == before, what)
     folder.close()
 
 
@@ -126,12 +125,12 @@ def check_engine(policy: Any, sampler: rollout.Sampler, cfg: sls.Settings) -> No
         mine = [(problems[i][0], r.rollout) for i, responses in sampler.sample(problems, 4, 1.0) for r in responses]
         rate = sum(len(sampled.tokens) for _, sampled in mine) / (time.perf_counter() - start)
         sampler.engine.sleep()
-        some = [each for share in gather(mine[:4]) for each in share]
+        some = rollout.gather_lists(mine[:4])
         ours = sls.rescore(policy, [Sequence(prompt, sampled.tokens) for prompt, sampled in some], cfg.token_budget)
         theirs = torch.tensor([logp for _, sampled in some for logp in sampled.logps])
         gap = (torch.tensor([logp for row in ours for logp in row]) - theirs).abs().mean().item()
         what = f"{sampler.cfg.engine} engine, {attempt} sync: log-prob gap {gap:.1e}, {rate:,.0f} tokens/s per rank"
-        require(gap < sls.MAX_GAP, what)
+        report(gap < sls.MAX_GAP, what)
 
 
 def run_checks(check: Settings, scratch: Path) -> None:
@@ -147,7 +146,7 @@ def run_checks(check: Settings, scratch: Path) -> None:
     cfg = sls.configure(dict(model=str(scratch / "model"), out=str(scratch / "run"), **sizes))
     check_gradient(cfg)
     policy, config, chat = load(cfg)
-    optimizer = torch.optim.AdamW(policy.parameters(), fused=True)
+    optimizer = sls.adamw(policy)
     check_long_sequences(policy, optimizer, cfg, check)
     check_resuming(policy, optimizer, cfg)
     checker = Checker()

@@ -6,33 +6,18 @@
 Runs are shared between tables. Finished ones are skipped, and the others resume. paper_runs.py declares them.
 """
 
-import json
 import os
-import shlex
-import subprocess
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import data
 import eval as evaluation
-from experiments import claims, exhibits
-from experiments.paper_runs import (
-    EXHIBITS,
-    LARGE,
-    LEARNING_RATES,
-    SEARCH_SEED,
-    SMALL,
-    START,
-    STARTS,
-    TEST,
-    VALIDATION,
-    Entry,
-    Exhibit,
-)
-from run_folder import parse_flags, run_command, write
+from experiments import claims, exhibits, paper_runs
+from experiments.jobs import Runner
+from experiments.paper_runs import EXHIBITS, LARGE, SMALL, START, STARTS, TEST, Entry, Exhibit
+from run_folder import parse_flags, run_command
 from sls import PRESETS
 
 
@@ -63,37 +48,13 @@ SUITES: dict[str, dict[str, dict[str, Any]]] = {  # flags of eval.py
 }
 
 
-class Job(NamedTuple):
-    module: str
-    arguments: list[str]
-    folder: Path
-    result: Path  # exists once the job is finished
-    needs: list[Path]  # the folders of the jobs whose files it reads
-    identity: list[str]  # its arguments with --extra, which also changes the models that eval.py scores
-
-
 class Plan:
     """Turns entries into jobs. Equal flags give one folder, and so one job."""
 
-    def __init__(self, cfg: Settings) -> None:
-        self.cfg, self.root, self.small = cfg, Path(cfg.out) / cfg.scale, cfg.scale == "small"
-        self.results = Path(cfg.results or self.root / "results")
-        self.jobs: dict[Path, Job] = {}
+    def __init__(self, cfg: Settings, runner: Runner) -> None:
+        self.cfg, self.small = cfg, cfg.scale == "small"
+        self.root, self.jobs, self.add = runner.root, runner.jobs, runner.add
         self.lr: dict[str, float] = {}  # each method's, once its search is done
-
-    def add(self, module: str, folder: Path, flags: dict[str, Any], result: str) -> Path:
-        arguments = []
-        for name, value in flags.items():
-            if value is True:
-                arguments.append(f"--{name}")
-            elif value is not None:
-                arguments += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
-        needs = list(dict.fromkeys(Path(word).parent for word in arguments if Path(word).parent in self.jobs))
-        arguments += ["--out", str(folder)]
-        identity = arguments + shlex.split(self.cfg.extra)
-        job = Job(module, arguments if module == "eval" else identity, folder, folder / result, needs, identity)
-        self.jobs.setdefault(folder, job)
-        return folder
 
     def train(self, name: str, flags: dict[str, Any]) -> Path:
         return self.add("experiments.baselines", self.root / name, flags, "benchmarks/results.json")
@@ -130,9 +91,8 @@ class Plan:
         return flags
 
     def search(self, method: str) -> dict[float, Path]:
-        shared = self.method_flags(method) | dict(method=method, model=self.model(LARGE)[1], seed=SEARCH_SEED)
-        shared |= dict(bench=VALIDATION, eval_every=0)
-        return {lr: self.train(f"search-{method}-lr_{lr:g}", shared | {"lr": lr}) for lr in LEARNING_RATES}
+        shared = self.method_flags(method) | dict(method=method, model=self.model(LARGE)[1]) | paper_runs.SEARCH
+        return {lr: self.train(f"search-{method}-lr_{lr:g}", shared | {"lr": lr}) for lr in paper_runs.LEARNING_RATES}
 
     def run(self, entry: Entry, seed: int) -> Path:
         """The folder of the entry's training run, or just a place for the scores of a model that is not trained."""
@@ -169,70 +129,6 @@ class Plan:
         return folders
 
 
-def command(job: Job, ranks: int) -> list[str]:
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
-    return [sys.executable, *launcher, "-m", job.module, *job.arguments]
-
-
-def execute(job: Job, cfg: Settings) -> None:
-    """Jobs that run side by side get a thread each, and show their output only if they fail."""
-    crowded = cfg.parallel > 1
-    environment = os.environ | ({"OMP_NUM_THREADS": "1"} if crowded else {})
-    done = subprocess.run(command(job, cfg.ranks), env=environment, capture_output=crowded, text=True)
-    if done.returncode:
-        sys.exit(f"{done.stderr or ''}The job for {job.folder} failed. Once that is mended, run this again to go on.")
-
-
-class Runner:
-    """Gets the summary of each job that is asked for. One that is on file is used, even if its run is not here."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.cfg, self.pool = plan, plan.cfg, ThreadPoolExecutor(plan.cfg.parallel)
-        self.started: dict[Path, Future[None]] = {}
-
-    def record(self, folder: Path) -> tuple[Path, str]:
-        """(The job's summary file, its command as it would be under any --out.)"""
-        job, name = self.plan.jobs[folder], "-".join(folder.relative_to(self.plan.root).parts)
-        words = [word.removeprefix(f"{self.plan.root}/") for word in (job.module, *job.identity)]
-        return self.plan.results / "runs" / f"{name}.json", shlex.join(words)
-
-    def on_file(self, folder: Path) -> dict[str, Any] | None:
-        path, wanted = self.record(folder)
-        summary = json.loads(path.read_text()) if path.exists() else None
-        return summary if summary and summary["command"] == wanted else None
-
-    def request(self, folder: Path) -> None:
-        if not self.on_file(folder):
-            self.start(folder)
-
-    def start(self, folder: Path) -> Future[None]:
-        if folder not in self.started:
-            job, record = self.plan.jobs[folder], folder / "command.json"  # other flags are for the job to refuse
-            done = job.result.exists() and (not record.exists() or json.loads(record.read_text()) == job.identity)
-            needs = [] if done else list(map(self.start, job.needs))  # queued before it, so it cannot block them
-            self.started[folder] = self.pool.submit(self.complete, job, done, needs)
-        return self.started[folder]
-
-    def complete(self, job: Job, done: bool, needs: list[Future[None]]) -> None:
-        for need in needs:
-            need.result()
-        if not done:
-            print(shlex.join(command(job, self.cfg.ranks)), flush=True)
-            if self.cfg.print:
-                return
-            execute(job, self.cfg)
-            write(job.folder / "command.json", json.dumps(job.identity))
-        path, text = self.record(job.folder)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write(path, json.dumps({"command": text} | exhibits.summarise(job.folder), separators=(",", ":")) + "\n")
-
-    def summary(self, folder: Path) -> Any:
-        """Waits for it. Under --print, it is None for a job that has yet to run."""
-        if folder in self.started:
-            self.started[folder].result()
-        return self.on_file(folder)
-
-
 def choose_learning_rates(methods: set[str], plan: Plan, runner: Runner) -> bool:
     """Fills plan.lr. Returns False if the search has only been printed."""
     found: dict[str, dict[float, float]] = {}
@@ -248,7 +144,7 @@ def choose_learning_rates(methods: set[str], plan: Plan, runner: Runner) -> bool
             found.setdefault(method, {})[lr] = exhibits.accuracies(summary)["average"]
         plan.lr = {method: max(scores, key=scores.__getitem__) for method, scores in found.items()}
     if not plan.cfg.print:
-        exhibits.write_search(plan.results / "search", found)
+        exhibits.write_search(runner.results / "search", found)
     return True
 
 
@@ -275,22 +171,20 @@ def write_exhibits(plan: Plan, runner: Runner) -> None:
             rows.append((entry._replace(label=label, published="" if plan.small else entry.published), summaries))
         if not cfg.print:
             benchmarks = SUITES[cfg.scale][exhibit.suite]["bench"] if exhibit.suite else []
-            values[name] = exhibits.write_exhibit(plan.results / name, exhibit, rows, benchmarks, cfg)
+            values[name] = exhibits.write_exhibit(runner.results / name, exhibit, rows, benchmarks, cfg)
     if plan.small and values.keys() >= claims.EXHIBITS and len(cfg.seeds) > 1:
-        claims.write_claims(plan.results / "claims", values)
+        claims.write_claims(runner.results / "claims", values)
 
 
 def main(argv: list[str] | None = None) -> None:
-    cfg = Settings(**parse_flags(Settings, __doc__, argv))
-    if unknown := set(cfg.only) - EXHIBITS.keys():
-        sys.exit(f"--only {unknown.pop()} is not one of {', '.join(EXHIBITS)}.")
-    plan = Plan(cfg)
-    cfg.seeds, cfg.ranks = cfg.seeds or ([1, 2, 3] if plan.small else [1]), cfg.ranks or (1 if plan.small else 4)
-    cores = min(8, os.cpu_count() or 1) if plan.small and cfg.ranks == 1 else 1
+    cfg = Settings(**parse_flags(Settings, __doc__, argv, only=EXHIBITS))
+    small = cfg.scale == "small"
+    cfg.seeds, cfg.ranks = cfg.seeds or ([1, 2, 3] if small else [1]), cfg.ranks or (1 if small else 4)
+    cores = min(8, os.cpu_count() or 1) if small and cfg.ranks == 1 else 1
     cfg.parallel = 1 if cfg.print else cfg.parallel or cores
-    runner = Runner(plan)
+    runner = Runner(cfg, exhibits.summarise)
     try:
-        write_exhibits(plan, runner)
+        write_exhibits(Plan(cfg, runner), runner)
     finally:
         runner.pool.shutdown(cancel_futures=True)
 

@@ -36,7 +36,7 @@ START: dict[str, Any] = dict(
 STARTS = {"Qwen2.5-Math-1.5B": 2, "Qwen2.5-Math-7B": 2, "small only": 2, "Qwen2.5-7B": 0, "Qwen3-4B-Base": 1}  # seeds
 SMALL: dict[str, Any] = dict(preset="demo", data=TEST, rows=[3200, 3200], bench=TEST, eval_every=20, eval_problems=150)
 LEARNING_RATES = (1e-4, 4e-4, 1.6e-3)  # each method tries all three, and keeps its best on VALIDATION
-SEARCH_SEED = 0
+SEARCH: dict[str, Any] = dict(seed=0, bench=VALIDATION, eval_every=0)
 
 LARGE = "Qwen2.5-Math-7B"
 SCORES = ["benchmarks"]  # a column for each benchmark of the suite, and their average

@@ -68,10 +68,8 @@ def draw_states(axes: Any, run: Path, steps: int) -> Any:
             third[line["M"], round(line["D"] * 20) / 20].append(np.nan if line["alpha"] is None else line["alpha"])
     top, discs = max([0.5, *(D for third in thirds for _, D in third)]), None
     for i, (ax, third) in enumerate(zip(axes, thirds, strict=True)):
-        title = f"{run.name}, steps {i * steps // 3 + 1} to {(i + 1) * steps // 3}"
-        ax.set(
-            title=title, xlabel="mastery M", ylabel="dispersion D", xlim=(-0.15, 1.15), ylim=(-0.25 * top, 1.25 * top)
-        )
+        ax.set(title=f"{run.name}, steps {i * steps // 3 + 1} to {(i + 1) * steps // 3}")
+        ax.set(xlabel="mastery M", xlim=(-0.15, 1.15), ylabel="dispersion D", ylim=(-0.25 * top, 1.25 * top))
         if third:
             sizes = np.array([len(alphas) for alphas in third.values()])
             known = [[alpha for alpha in alphas if alpha == alpha] for alphas in third.values()]
@@ -99,6 +97,8 @@ def plot(runs: list[Path], out: Path) -> None:
                 ax.axvline(hacked, color=f"C{i}", linestyle=":", label=f"signs of reward hacking from step {hacked}")
         if discs := draw_states(axes[2 + i], run, metrics[-1]["step"]):
             figure.colorbar(discs, ax=axes[2 + i, 2], label="alpha (grey: filtered, or none)")
+    if not any(len(line.get_xdata()) for line in axes[0, 0].lines):
+        axes[0, 0].set_title("Held-out accuracy: none without --bench")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, dpi=100)

@@ -28,9 +28,9 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 from tqdm import tqdm
 
-from data import first_line
+from data import or_exit
 from experiments import trials
-from experiments.exhibits import cell
+from experiments.tables import cell
 from rollout import DEVICE
 from run_folder import parse_flags, require, run_command
 
@@ -41,7 +41,7 @@ class Settings:
     data: str = ""  # a local copy of the Hub's data set, in place of downloading it
     labels: int = 0  # how many training images keep their label; 0 is 50, 1,000, 4,000 and 500 for those sets
     network: Literal["auto", "small", "cnn13"] = "auto"  # auto: small for digits
-    method: list[str] = field(default_factory=lambda: ["rlgssl"])  # any of those listed above
+    method: list[str] = field(default_factory=lambda: ["rlgssl"])  # a baseline, RLGSSL or one of its ablations
     lambda1: list[float] = field(default_factory=lambda: [0.1])  # the supervised loss's weight
     lambda2: list[float] = field(default_factory=lambda: [0.1])  # the consistency loss's weight
     seeds: list[int] = field(default_factory=lambda: [1])  # each draws its own labelled images and weights
@@ -194,7 +194,7 @@ Images = tuple[Tensor, Tensor]  # [N, channels, height, width] and [N] classes
 def load_images(cfg: Settings) -> list[Images]:
     """The training set and the test set, standardised by the training set's channels."""
     source = SOURCES[cfg.dataset]
-    try:
+    with or_exit(f"{cfg.data or cfg.dataset} cannot be loaded as {cfg.dataset}, which takes scikit-learn and pillow"):
         if cfg.dataset == "digits":
             from sklearn.datasets import load_digits
 
@@ -207,10 +207,6 @@ def load_images(cfg: Settings) -> list[Images]:
             name, (image, label) = cfg.data or source.hub[0], source.columns
             tables = load_dataset(name, *source.hub[1:], split=["train", "test"])
             splits = [(np.stack([row[image] for row in table]), np.array(table[label])) for table in tables]
-    except ImportError as error:
-        sys.exit(f"--dataset {cfg.dataset} needs `pip install scikit-learn pillow`: {first_line(error)}")
-    except Exception as error:
-        sys.exit(f"{cfg.data or cfg.dataset} cannot be loaded as {cfg.dataset}: {first_line(error)}")
     tensors = [(torch.tensor(x).permute(0, 3, 1, 2).float(), torch.tensor(y)) for x, y in splits]
     spread, mean = torch.std_mean(tensors[0][0], (0, 2, 3), keepdim=True)
     return [(x.sub_(mean).div_(spread).to(DEVICE), y.to(DEVICE)) for x, y in tensors]
@@ -288,15 +284,14 @@ def train(
 
 
 def configure(argv: list[str] | None) -> Settings:
-    cfg = Settings(**parse_flags(Settings, f"{__doc__}\nMethods: {', '.join([*BASELINES, *VARIANTS])}.", argv))
-    trials.check_names("method", cfg.method, [*BASELINES, *VARIANTS])
+    cfg = Settings(**parse_flags(Settings, __doc__, argv, method=[*BASELINES, *VARIANTS]))
     small = cfg.dataset == "digits"
     cfg.labels = cfg.labels or SOURCES[cfg.dataset].labels
     cfg.network = ("small" if small else "cnn13") if cfg.network == "auto" else cfg.network
     cfg.pretrain_epochs = (20 if small else 50) if cfg.pretrain_epochs is None else cfg.pretrain_epochs
     cfg.epochs = (80 if small else 400) if cfg.epochs is None else cfg.epochs
     require(
-        (cfg.lambda1 and cfg.lambda2 and cfg.seeds, "--lambda1, --lambda2 and --seeds each need a value."),
+        *((getattr(cfg, name), f"--{name} needs a value.") for name in ("method", "lambda1", "lambda2", "seeds")),
         (cfg.epochs and cfg.batch_size > 1, "--epochs must be at least 1, and --batch_size at least 2."),
         (not small or cfg.network == "small", "--network cnn13 needs larger images than the 8 x 8 digits."),
         (not small or not cfg.data, "--data needs a --dataset: cifar10, cifar100 or svhn."),

@@ -11,20 +11,17 @@ After Search Self-play (Lu et al., 2025), Absolute Zero (Zhao et al., 2025) and 
 docs/selfplay.md says which choices are ours.
 """
 
-import ast
 import copy
-import operator
 import random
 import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from fractions import Fraction
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tqdm import tqdm, trange
@@ -34,8 +31,9 @@ import eval as evaluation
 import rollout
 import run_folder
 import sls
-from experiments import trials
-from experiments.exhibits import cell
+from experiments import calculator, trials
+from experiments.calculator import calculate
+from experiments.tables import cell
 from rewards import BASE_PROMPT, Checker, last_box
 from rollout import Request, Sequence, on_device
 from sls import Group, Term
@@ -68,43 +66,6 @@ ROLES = {  # system prompts
     "free": f"{TOOL} Use it only if you have to. Put your final answer within \\boxed{{}}.",
 }
 MAX_CALLS, VOTES, BEST_REWARD = 3, 3, 1.6
-
-
-# ---- The calculator --------------------------------------------------------------------------------------
-
-LARGEST = 10**15  # numerator or denominator, at every step
-OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.USub: operator.neg, ast.UAdd: operator.pos,
-}  # fmt: skip
-
-
-def calculate(expression: str) -> str:
-    """Exact arithmetic on a parsed tree. Anything else, or a number that is too large, gives "error"."""
-
-    def value(node: ast.expr) -> Fraction:
-        match node:
-            case ast.Constant(int() | float()):
-                result = Fraction(str(ast.get_source_segment(source, node)))  # as written, not as a float
-            case ast.UnaryOp(op, operand):
-                result = OPERATORS[type(op)](value(operand))
-            case ast.BinOp(left, ast.Pow(), right) if (power := value(right)).denominator == 1 and abs(power) < 64:
-                result = value(left) ** power.numerator
-            case ast.BinOp(left, op, right):
-                result = Fraction(OPERATORS[type(op)](value(left), value(right)))
-            case _:
-                raise ValueError
-        if max(abs(result.numerator), result.denominator) > LARGEST:
-            raise OverflowError
-        return result
-
-    source = expression.strip().replace("^", "**")
-    try:
-        if re.fullmatch(r"[0-9 .+\-*/%()]{1,200}", source):
-            return str(value(ast.parse(source, mode="eval").body))
-    except (SyntaxError, ValueError, KeyError, ArithmeticError):
-        pass
-    return "error"
 
 
 # ---- Episodes, and their rewards -------------------------------------------------------------------------
@@ -232,7 +193,8 @@ class Game:
                 episode.extend(tokens[:end], sampled.logps[:end])
                 if CALL[1] in written and len(episode.results) < max_calls:
                     self.run_tool(episode, written)
-                    paused += [episode] * (len(episode.tokens) < limit)
+                    if len(episode.tokens) < limit:
+                        paused.append(episode)
                 elif episode.tokens[-1] in self.chat.stop_ids:
                     episode.text = self.chat.decode(episode.tokens)
             live = paused
@@ -273,23 +235,18 @@ class Game:
 # ---- The built-in task: for the warm-up and the metrics. No reward sees its answers ----------------------
 
 
-class Form(NamedTuple):
-    pattern: str
-    expression: str
-
-
-FORMS = {
-    "sum": Form(r"(\d+)\+(\d+)", r"\1+\2"),
-    "equation": Form(r"x\+(\d+)=(\d+)", r"\2-\1"),
-    "remainder": Form(r"(\d+) mod (\d+)", r"\1%\2"),
+FORMS = {  # a pattern, and the arithmetic that answers it
+    "sum": (r"(\d+)\+(\d+)", r"\1+\2"),
+    "equation": (r"x\+(\d+)=(\d+)", r"\2-\1"),
+    "remainder": (r"(\d+) mod (\d+)", r"\1%\2"),
 }
 
 
 def read_question(text: str) -> tuple[str, str]:
     """(Its form, the arithmetic that answers it), or ("other", "")."""
-    for name, form in FORMS.items():
-        if match := re.fullmatch(form.pattern, text):
-            return name, re.sub(r"\b0+(?=\d)", "", match.expand(form.expression))
+    for name, (pattern, expression) in FORMS.items():
+        if match := re.fullmatch(pattern, text):
+            return name, re.sub(r"\b0+(?=\d)", "", match.expand(expression))
     return "other", ""
 
 
@@ -330,9 +287,7 @@ def describe(questions: list[Question]) -> dict[str, float | None]:
         "difficulty": [bool(episode.results) or not correct for episode, correct in attempts],  # not solved unaided
         "answered": [correct for _, correct in attempts],
         "tool_calls": [bool(episode.results) for episode, _ in attempts],
-        "agreed_is_right": [
-            calculate(expression) == q.answer != "error" for q, (_, expression) in parsed if expression
-        ],
+        "agreed_is_right": [calculate(maths) == q.answer != "error" for q, (_, maths) in parsed if maths],
     }
     metrics = {name: fmean(values) if values else None for name, values in shares.items()}
     variety = {"distinct": len({q.text for q in valid})} | {f"form_{name}": forms[name] for name in (*FORMS, "other")}
@@ -362,7 +317,8 @@ def train(game: Game, warmed: Callable[[], dict[str, Any]], learning: bool, out:
                 usable = [q for q in batch if q.attempts and q.text not in game.test_problems]
                 groups = [grpo_terms(q.attempts, q.rewards, 1 / len(usable), game.cfg) for q in usable]
                 answerer.learn([term for terms in groups for term in terms])
-            seen += batch if step >= settings.steps else []
+            if step >= settings.steps:
+                seen += batch
             bar.update()
         line = {"round": round_number, "held_out_accuracy": game.held_out_accuracy(answerer)} | describe(seen)
         tqdm.write(", ".join(f"{name} {value:.3g}" for name, value in line.items() if value is not None))
@@ -377,15 +333,15 @@ def train(game: Game, warmed: Callable[[], dict[str, Any]], learning: bool, out:
 
 
 def configure(argv: list[str] | None) -> Settings:
-    cfg = Settings(**run_folder.parse_flags(Settings, __doc__, argv))
-    trials.check_names("questioner", cfg.questioner, ["learning", "frozen"])
+    cfg = Settings(**run_folder.parse_flags(Settings, __doc__, argv, questioner=["learning", "frozen"]))
     tiny = cfg.model == "tiny"
     cfg.warm_up_steps = (1000 if tiny else 50) if cfg.warm_up_steps is None else cfg.warm_up_steps
     cfg.warm_up_lr, cfg.lr = cfg.warm_up_lr or (2e-3 if tiny else 5e-5), cfg.lr or (2e-4 if tiny else 2e-6)
     cfg.max_new_tokens = cfg.max_new_tokens or (64 if tiny else 256)
     run_folder.require(
         (rollout.WORLD == 1, "Self-play runs in one process: start it with python, not torchrun."),
-        (cfg.seeds and cfg.rounds and cfg.steps, "--seeds needs a value, and --rounds and --steps must be above 0."),
+        (cfg.seeds and cfg.questioner, "--seeds and --questioner each need a value."),
+        (cfg.rounds and cfg.steps, "--rounds and --steps must be above 0."),
         (cfg.questions > 1 and cfg.group_size > 1, "--questions and --group_size must be at least 2."),
     )
     return cfg
@@ -393,7 +349,7 @@ def configure(argv: list[str] | None) -> Settings:
 
 def main(argv: list[str] | None = None) -> None:
     cfg, checker, runs = configure(argv), Checker(), dict[str, list[trials.Metrics]]()
-    sources = (__file__, sls.__file__, rollout.__file__, data.__file__)
+    sources = (__file__, calculator.__file__, sls.__file__, rollout.__file__, data.__file__)
     rollout.start_ranks()
     for seed in cfg.seeds:
         game = Game(cfg, seed, checker)

@@ -1,14 +1,13 @@
 """For rlgssl.py and selfplay.py: keeps each run's metrics, and draws and compares runs over their seeds."""
 
 import json
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from data import digest
-from experiments.exhibits import over_seeds, write_figure
 from experiments.plot import read_log
+from experiments.tables import over_seeds, write_figure
 from run_folder import json_lines, lock, write
 
 Metrics = list[dict[str, Any]]
@@ -40,8 +39,3 @@ def draw(out: str, title: str, runs: dict[str, list[Metrics]], x: str, panels: l
     }
     measured = {label: {key: each for key, each in values.items() if each} for label, values in rows.items()}
     write_figure(Path(out) / "results", f"### {title}", measured, x)
-
-
-def check_names(flag: str, given: list[str], known: Iterable[str]) -> None:
-    if not given or set(given) - set(known):
-        sys.exit(f"--{flag} takes one or more of {', '.join(known)}.")

@@ -88,7 +88,8 @@ def time_trl(side: str, cfg: Any, rows: list[Row], micro_batch: int) -> dict[str
             self.start = time.perf_counter()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            torch.cuda.synchronize() if CUDA else None
+            if CUDA:
+                torch.cuda.synchronize()
             spent["seconds"] += time.perf_counter() - self.start  # type: ignore[assignment]
 
     settings = GRPOConfig(

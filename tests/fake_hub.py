@@ -27,9 +27,8 @@ def repository(root, name, config, splits, suffix="parquet", schema=None):
         else:
             with open(path, "w", newline="") as file:
                 csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
-    (folder / "README.md").write_text(
-        f"---\nconfigs: {json.dumps([{'config_name': config, 'data_files': files}])}\n---\n"
-    )
+    configs = json.dumps([{"config_name": config, "data_files": files}])
+    (folder / "README.md").write_text(f"---\nconfigs: {configs}\n---\n")
 
 
 def trace(answer, thinking="Let me see."):
@@ -41,12 +40,8 @@ def openr1_row(problem, answer, generations, flags=None):
     about = dict(question_type="math-word-problem", source="olympiads", uuid=problem, correctness_count=1)
     marks = dict(is_reasoning_complete=[True] * len(generations), correctness_math_verify=flags)
     messages = [{"role": "user", "content": problem}, {"role": "assistant", "content": generations[0]}]
-    return (
-        texts
-        | about
-        | marks
-        | dict(generations=generations, correctness_llama=None, finish_reasons=None, messages=messages)
-    )
+    empty = dict(correctness_llama=None, finish_reasons=None)
+    return texts | about | marks | empty | dict(generations=generations, messages=messages)
 
 
 def openr1(root, rows):
@@ -54,9 +49,8 @@ def openr1(root, rows):
     fields = dict.fromkeys(["problem", "solution", "answer", "problem_type", "question_type", "source", "uuid"], text)
     fields |= dict.fromkeys(["is_reasoning_complete", "correctness_math_verify", "correctness_llama"], flags)
     fields |= dict.fromkeys(["generations", "finish_reasons"], pyarrow.list_(text))
-    fields |= dict(
-        correctness_count=pyarrow.int64(), messages=pyarrow.list_(pyarrow.struct(dict(content=text, role=text)))
-    )
+    turns = pyarrow.list_(pyarrow.struct(dict(content=text, role=text)))
+    fields |= dict(correctness_count=pyarrow.int64(), messages=turns)
     repository(root, "open-r1/OpenR1-Math-220k", "default", {"train": rows}, schema=pyarrow.schema(fields))
 
 

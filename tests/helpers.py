@@ -12,10 +12,12 @@ import transformers
 from safetensors.torch import load_file
 
 import data
+import eval as evaluation
 import rollout
 import run_folder
 import sls
 from experiments import random_models, reference
+from experiments.jobs import as_arguments
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -90,14 +92,14 @@ def stale_groups(stock, cores, temperature=1.0, drift=0.4, bonus=0.0, seed=0):
     return groups
 
 
-def argv(flags):
-    pairs = ((f"--{name}", value if isinstance(value, list) else [value]) for name, value in flags.items())
-    return [str(word) for flag, values in pairs for word in (flag, *values) if word is not True]
-
-
 def train(out, flags, main=sls.main, **more):
-    main(argv(flags | more | {"out": out}))
+    main(as_arguments(flags | more | {"out": out}))
     return out
+
+
+def evaluate(out, **flags):
+    evaluation.main(as_arguments(flags | {"out": out}))
+    return json.loads((out / "results.json").read_text())
 
 
 def free_port():
@@ -122,6 +124,10 @@ def launch(*words, ranks=1, check=True, cwd=ROOT, path=None, **options):
 def read_lines(path):
     with open(path) as file:
         return [json.loads(line) for line in file]
+
+
+def steps_done(run):
+    return (run / "metrics.jsonl").read_bytes().count(b"\n") if (run / "metrics.jsonl").exists() else 0
 
 
 def write_lines(path, rows):
@@ -150,7 +156,7 @@ def assert_engine_follows_the_trainer(policy, sampler, temperature):
         sampler.sync(sls.full_weights(policy, sampler.config.dtype))
         mine = [(i, r) for i, group in sampler.engine.generate(requests, 2, temperature) for r in group]
         sampler.engine.sleep()
-        sampled = [each for share in rollout.gather(mine) for each in share]
+        sampled = rollout.gather_lists(mine)
         sequences = [rollout.Sequence(requests[i].prompt, r.tokens, temperature) for i, r in sampled]
         for (_, r), logps in zip(sampled, sls.rescore(policy, sequences, 1024), strict=True):
             assert r.logps == pytest.approx(logps, abs=2e-4)

@@ -95,9 +95,8 @@ def test_relift_fine_tunes_on_the_newest_unsolved_prompts(models):
     policy, cfg, stock = setup(models, batch_size=2)
     groups, state = stale_groups(stock, [CORES[0], CORES[1], CORES[0], CORES[0]]), sls.State(4)
     steps = list(baselines.relift(groups, state, cfg, False))
-    assert [[g.position for g in batch] for batch, _ in steps] == [[0, 1], [2, 3], [3, 2]] and state.buffer == groups[
-        :1
-    ]
+    assert [[g.position for g in batch] for batch, _ in steps] == [[0, 1], [2, 3], [3, 2]]
+    assert state.buffer == groups[:1]
     logps, mask = reference.padded_logps(stock, [(g.prompt, g.demo) for g in groups[2:]])
     (-logps.sum() / mask.sum()).backward()
     sls.backward(policy, steps[2][1], 500)
@@ -130,7 +129,7 @@ def test_each_method_resumes_exactly(tmp_path, coin, name):
 
 def test_sft_starts_no_engine_and_takes_its_own_defaults(tmp_path, coin, monkeypatch):
     monkeypatch.setattr(rollout, "TorchEngine", None)
-    train(tmp_path, {key: value for key, value in coin.items() if key != "lr"}, baselines.main, method="sft")
+    train(tmp_path, coin, baselines.main, method="sft", lr=None)
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["lr"], config["epochs"]) == (1e-5, 3)
 

@@ -20,9 +20,8 @@ ROWS = [{"problem": f'Say "{value}", then; stop', "answer": value} for value in 
 def prepared(checker):
     def prepare(source, reward="base", columns=None, chat=None, **recipe):
         notes = Counter()
-        return list(
-            data.prepare(str(source), columns or Columns(), Recipe(reward, **recipe), chat, checker, notes)
-        ), notes
+        rows = data.prepare(str(source), columns or Columns(), Recipe(reward, **recipe), chat, checker, notes)
+        return list(rows), notes
 
     return prepare
 
@@ -56,10 +55,9 @@ def test_parquet_saved_folders_and_hub_ids_keep_every_value(tmp_path, prepared, 
 
     monkeypatch.chdir(tmp_path)
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "a.parquet")
-    datasets.Dataset.from_list(ROWS).save_to_disk("saved")
-    datasets.DatasetDict(
-        test=datasets.Dataset.from_list(ROWS[:1]), train=datasets.Dataset.from_list(ROWS)
-    ).save_to_disk("splits")
+    all_rows, one_row = datasets.Dataset.from_list(ROWS), datasets.Dataset.from_list(ROWS[:1])
+    all_rows.save_to_disk("saved")
+    datasets.DatasetDict(test=one_row, train=all_rows).save_to_disk("splits")
     for suffix in ("csv", "jsonl", "parquet"):
         fake_hub.repository(tmp_path, f"me/in-{suffix}", "default", {"train": ROWS, "test": ROWS[:1]}, suffix)
     for source in ("a.parquet", "saved", "splits", "me/in-csv", "me/in-jsonl", "me/in-parquet:default:train"):
@@ -103,9 +101,7 @@ def test_a_backslash_that_json_took_for_an_escape_is_kept(tmp_path, prepared):
 
 
 def test_the_forms_that_rows_come_in(tmp_path, prepared):
-    turns = [
-        {"role": role, "content": text} for role, text in (("system", "s"), ("user", "p"), ("assistant", trace(4)))
-    ]
+    turns = [dict(role="system", content="s"), dict(role="user", content="p"), dict(role="assistant", content=trace(4))]
     records = [
         {"question": "p", "answer": "2*2 = <<2*2=4>>4\n#### 4"},
         {"messages": turns},
@@ -116,13 +112,8 @@ def test_the_forms_that_rows_come_in(tmp_path, prepared):
     rows, _ = prepared(write_lines(tmp_path / "a.jsonl", records))
     assert [(row.problem, row.answer) for row in rows] == [("p", "4")] * 5
     boxed = "\nThe answer is $\\boxed{4}$."
-    assert [row.solution for row in rows] == [
-        f"2*2 = 4{boxed}",
-        trace(4),
-        records[2]["response"],
-        f"Add them.{boxed}",
-        trace(4),
-    ]
+    expected = [f"2*2 = 4{boxed}", trace(4), records[2]["response"], f"Add them.{boxed}", trace(4)]
+    assert [row.solution for row in rows] == expected
     assert rows[0].type == "Primary Math"
 
 
@@ -138,6 +129,16 @@ def test_the_forms_that_rows_come_in(tmp_path, prepared):
 def test_less_usual_forms(tmp_path, prepared, record, solution):
     [row], _ = prepared(write_lines(tmp_path / "a.jsonl", [record]))
     assert row[1:4] == ("p", "4", solution)
+
+
+def test_the_first_solution_that_passes_is_the_demonstration(tmp_path, prepared):
+    traces = [trace(2), trace(1, "x" * 99), trace(1, "First."), trace(1, "Second.")]
+    file, chat = (
+        write_lines(tmp_path / "a.jsonl", [openr1_row("p", "1", traces)]),
+        Chat(data.builtin_tokenizer(), "base"),
+    )
+    [row], _ = prepared(file, chat=chat, context=100)
+    assert row.solution == traces[2]
 
 
 def test_flags_name_other_columns(tmp_path, prepared):
@@ -200,10 +201,7 @@ def test_the_paper_preset_filters_draws_and_mixes_the_hubs_rows(tmp_path, monkey
     fake_hub.openr1(tmp_path, bad + [openr1_row(f"good {i}", "1", [trace(2), trace(1)], [True]) for i in range(20)])
     fake_hub.gsm8k(tmp_path, 9)
     fake_hub.benchmarks(tmp_path, gpqa=False)
-    flags = {key: value for key, value in coin.items() if key != "data"} | dict(
-        rows=[3, 12], eval_every=0, log_tokens=True
-    )
-    run = train(tmp_path / "run", flags, reward="format")
+    run = train(tmp_path / "run", coin, data=None, rows=[3, 12], eval_every=0, log_tokens=True, reward="format")
 
     printed = capsys.readouterr().out
     assert "12 rows, from 20 usable" in printed and "GPQA is gated" in printed
@@ -288,9 +286,7 @@ def test_a_tokenizer_with_no_template_gets_a_plain_one():
     tokenizer = data.builtin_tokenizer()
     tokenizer.chat_template = None
     chat = Chat(tokenizer, "type")
-    assert (
-        tokenizer.decode(chat.prompt_ids("p")) == f"System: {REWARDS['type'].system_prompt}\n\nUser: p\n\nAssistant:\n"
-    )
+    assert tokenizer.decode(chat.prompt_ids("p")) == f"System: {chat.system_prompt}\n\nUser: p\n\nAssistant:\n"
 
 
 @needs_shared

@@ -1,20 +1,14 @@
 import itertools
-import json
 import shutil
 from statistics import fmean
 
 import fake_hub
 import pytest
 import transformers
-from helpers import argv, read_lines, write_lines
+from helpers import evaluate, read_lines, write_lines
 
 import data
 import eval as evaluation
-
-
-def evaluate(out, **flags):
-    evaluation.main(argv(flags | {"out": out}))
-    return json.loads((out / "results.json").read_text())
 
 
 def test_pass_at_k_is_the_mean_over_all_draws():
@@ -30,10 +24,8 @@ def test_saved_responses_are_graded_in_order_with_worked_scores(tmp_path):
     scores = evaluate(tmp_path / "out", responses=file)["benchmarks"]["saved"]
     assert [line["correct"] for line in read_lines(tmp_path / "out" / "graded.jsonl")] == [1, 0, 0, 0, 1, 1]
     assert (scores["accuracy"], scores["k"], scores["format"]) == (0.5, 2, pytest.approx(1 / 3))
-    assert scores["stderr"] == pytest.approx(0.5 / 3**0.5) and scores["pass_at"] == {
-        "1": 0.5,
-        "2": pytest.approx(2 / 3),
-    }
+    assert scores["stderr"] == pytest.approx(0.5 / 3**0.5)
+    assert scores["pass_at"] == {"1": 0.5, "2": pytest.approx(2 / 3)}
 
 
 def test_a_list_holds_a_problems_responses(tmp_path):

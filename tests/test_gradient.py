@@ -64,7 +64,7 @@ def test_bf16_compute_keeps_fp32_weights_and_nearly_the_gradient(models):
 
 def test_updates_equal_stock_adamw_even_when_a_step_has_no_terms(models):
     policy, cfg, _, stock = load(models("llama-tied"), grad_clip=0.05)
-    ours, state = torch.optim.AdamW(policy.parameters(), weight_decay=0, fused=True), sls.State(1, lr=1e-3)
+    ours, state = sls.adamw(policy), sls.State(1, lr=1e-3)
     theirs = torch.optim.AdamW(stock.parameters(), 1e-3, weight_decay=0)
     groups = stale_groups(stock, CORES)
     [(_, terms)] = sls.sls(groups, state, cfg, last=True)

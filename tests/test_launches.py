@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 import transformers
-from helpers import ROOT, argv, assert_same_run, command, free_port, launch, read_lines, train
+from helpers import ROOT, assert_same_run, command, evaluate, free_port, launch, read_lines, steps_done, train
+
+from experiments.jobs import as_arguments
 
 slow = pytest.mark.slow
 
@@ -27,7 +29,7 @@ def test_gradients_and_syncs_on_several_ranks(ranks):
 def test_a_run_resumes_on_other_numbers_of_ranks_and_skips_nothing(tmp_path, coin):
     flags = coin | dict(epochs=2, bench=coin["data"])
     whole, run = train(tmp_path / "whole", flags), train(tmp_path / "run", flags, steps=2)
-    launch("sls.py", *argv(flags | dict(out=run, steps=5)), ranks=3)
+    launch("sls.py", *as_arguments(flags | dict(out=run, steps=5)), ranks=3)
     train(run, flags)
     assert read_lines(run / "samples.jsonl") == read_lines(whole / "samples.jsonl")
     ours, theirs = ([line["grad_norm"] for line in read_lines(each / "metrics.jsonl")] for each in (run, whole))
@@ -35,11 +37,9 @@ def test_a_run_resumes_on_other_numbers_of_ranks_and_skips_nothing(tmp_path, coi
 
 
 def test_eval_on_two_ranks_gives_the_same_responses(tmp_path, coin):
-    import eval as evaluation
-
     flags = dict(model=coin["model"], bench=coin["data"], k=3, max_new_tokens=9)
-    launch("eval.py", *argv(flags | dict(out=tmp_path / "two")), ranks=2)
-    train(tmp_path / "one", flags, evaluation.main)
+    launch("eval.py", *as_arguments(flags | dict(out=tmp_path / "two")), ranks=2)
+    evaluate(tmp_path / "one", **flags)
     assert read_lines(tmp_path / "one" / "graded.jsonl") == read_lines(tmp_path / "two" / "graded.jsonl")
 
 
@@ -60,7 +60,7 @@ def test_running_out_of_memory_names_the_flags_that_help():
 
 def start(flags, ranks):
     """The run is marked in its environment, so that all its processes can be found."""
-    words, environment = command("sls.py", *argv(flags), ranks=ranks), os.environ | {"MARK": str(flags["out"])}
+    words, environment = command("sls.py", *as_arguments(flags), ranks=ranks), os.environ | {"MARK": str(flags["out"])}
     return subprocess.Popen(
         words, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     )
@@ -70,8 +70,9 @@ def processes(run, holding=b""):
     found = []
     for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if f"MARK={run}\0".encode() in (path / "environ").read_bytes():
-                found += [int(path.name)] if holding in (path / "environ").read_bytes() else []
+            environment = (path / "environ").read_bytes()
+            if f"MARK={run}\0".encode() in environment and holding in environment:
+                found.append(int(path.name))
     return found
 
 
@@ -82,18 +83,12 @@ def wait_for(condition, seconds=120):
         time.sleep(0.001)
 
 
-def steps_done(run):
-    return (run / "metrics.jsonl").read_bytes().count(b"\n") if (run / "metrics.jsonl").exists() else 0
-
-
 @slow
 @pytest.mark.parametrize(("ranks", "kills"), [(1, 12), (2, 9)])
 def test_sigkill_at_random_moments_changes_nothing(tmp_path, coin, ranks, kills):
     flags, run, rng = coin | dict(epochs=14, save_every=2), tmp_path / "run", random.Random(ranks)
-    launch("sls.py", *argv(flags | dict(out=tmp_path / "whole")), ranks=ranks)
-    epoch_ends = {
-        line["step"] for line in read_lines(tmp_path / "whole" / "metrics.jsonl") if line["prompts"] % 22 == 0
-    }
+    launch("sls.py", *as_arguments(flags | dict(out=tmp_path / "whole")), ranks=ranks)
+    epoch_ends = {m["step"] for m in read_lines(tmp_path / "whole" / "metrics.jsonl") if m["prompts"] % 22 == 0}
     saving = {
         "model": lambda: (run / "model.partial").exists(),
         "checkpoint": lambda: len(list(run.glob("checkpoint/step-*"))) > 1,
@@ -118,7 +113,7 @@ def test_sigkill_at_random_moments_changes_nothing(tmp_path, coin, ranks, kills)
         mid_save += any(under_way() for under_way in saving.values())
         if (run / "model").exists():
             transformers.AutoModelForCausalLM.from_pretrained(run / "model")
-    launch("sls.py", *argv(flags | dict(out=run)), ranks=ranks)
+    launch("sls.py", *as_arguments(flags | dict(out=run)), ranks=ranks)
     assert mid_save >= 2
     assert_same_run(run, tmp_path / "whole")
 
@@ -145,16 +140,16 @@ def test_a_real_write_error_ends_in_one_line_and_the_run_resumes(tmp_path, coin)
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
-    done = launch("sls.py", *argv(coin | dict(out=run)), check=False, preexec_fn=limit_files)
+    done = launch("sls.py", *as_arguments(coin | dict(out=run)), check=False, preexec_fn=limit_files)
     assert "disk is full" in done.stderr and "Traceback" not in done.stderr
     assert_same_run(train(run, coin), train(tmp_path / "whole", coin))
 
 
 @slow
 def test_two_nodes_on_loopback_equal_two_ranks_on_one(tmp_path, coin):
-    launch("sls.py", *argv(coin | dict(out=tmp_path / "one")), ranks=2)
+    launch("sls.py", *as_arguments(coin | dict(out=tmp_path / "one")), ranks=2)
     meeting = ["--nnodes=2", "--nproc_per_node=1", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
-    words = ["sls.py", *argv(coin | dict(out=tmp_path / "two"))]
+    words = ["sls.py", *as_arguments(coin | dict(out=tmp_path / "two"))]
     nodes = [
         subprocess.Popen(
             command("-m", "torch.distributed.run", *meeting, f"--node_rank={node}", *words),
@@ -169,7 +164,7 @@ def test_two_nodes_on_loopback_equal_two_ranks_on_one(tmp_path, coin):
 
 @slow
 def test_the_metrics_reach_weights_and_biases_offline(tmp_path, coin):
-    launch("sls.py", *argv(coin | dict(out=tmp_path, wandb="test", steps=2)))
+    launch("sls.py", *as_arguments(coin | dict(out=tmp_path, wandb="test", steps=2)))
     [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert json.dumps(read_lines(tmp_path / "metrics.jsonl")[1]["grad_norm"]).encode() in record.read_bytes()
 

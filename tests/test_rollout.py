@@ -77,9 +77,8 @@ def test_qwen_math_gets_its_longer_rope_in_the_trainer_and_the_saved_model(tmp_p
     policy, cfg, sampler, _ = load(model)
     assert (cfg.rope_theta, cfg.context) == (40_000, 16_384)
     assert_engine_follows_the_trainer(policy, sampler, 1.0)
-    saved = transformers.AutoModelForCausalLM.from_pretrained(
-        train(tmp_path / "run", coin, model=model, steps=1) / "model"
-    )
+    run = train(tmp_path / "run", coin, model=model, steps=1)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
     assert saved.config.max_position_embeddings == 16_384
     for each in (saved, policy):
         assert each.model.rotary_emb.inv_freq[1] == pytest.approx(40_000 ** (-2 / 32))

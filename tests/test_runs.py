@@ -6,14 +6,26 @@ import importlib.util
 import json
 import math
 import shutil
+import time
 from statistics import fmean, pstdev
+from unittest.mock import Mock
 
 import pytest
 import torch
 import transformers
-from helpers import ROOT, assert_same_run, read_lines, same_weights, save_random_model, train, write_lines
+from helpers import (
+    ROOT,
+    assert_same_run,
+    evaluate,
+    make_group,
+    read_lines,
+    same_weights,
+    save_random_model,
+    steps_done,
+    train,
+    write_lines,
+)
 
-import eval as evaluation
 import rollout
 import run_folder
 import sls
@@ -50,9 +62,8 @@ def test_a_runs_first_gradient_is_the_plain_formulas_on_its_logged_tokens(tmp_pa
         assert s["demo_ids"][-1] == stock.config.eos_token_id
         now = reference.padded_logps(stock, [(s["prompt_ids"], r) for r in s["response_ids"]], 0.8)[0].tolist()
         old = [row[: len(r)] for row, r in zip(now, s["response_ids"], strict=True)]
-        groups.append(
-            sls.Group("", 0, 0, s["prompt_ids"], s["demo_ids"], s["response_ids"], old, s["core"], s["rewards"])
-        )
+        tokens = dict(prompt=s["prompt_ids"], demo=s["demo_ids"], responses=s["response_ids"])
+        groups.append(make_group(s["core"], s["rewards"], logps=old, **tokens))
     reference.sls_loss(stock, groups, temperature=0.8).backward()
     norm = torch.nn.utils.get_total_norm([p.grad for p in stock.parameters()]).item()
     assert read_lines(run / "metrics.jsonl")[0]["grad_norm"] == pytest.approx(norm, rel=1e-4)
@@ -88,6 +99,24 @@ def test_stopping_after_every_step_changes_nothing(tmp_path, coin, whole, capsys
     assert_same_run(tmp_path, whole)
 
 
+def test_the_timer_saves_early_at_first_and_then_every_20_minutes(tmp_path, coin, monkeypatch):
+    clock, saves, save = Mock(wraps=time), [], run_folder.RunFolder.save
+    clock.monotonic = lambda: 30 * steps_done(tmp_path)  # a step takes half a minute
+    monkeypatch.setattr(run_folder, "time", clock)
+    monkeypatch.setattr(run_folder.RunFolder, "save", lambda *args: (saves.append(args[3]["step"]), save(*args)))
+    train(tmp_path, coin, epochs=9, batch_size=1, steps=125)
+    assert saves == [6, 17, 38, 79, 120, 125]  # the first step after 2.5, 5, 10, 20 and 20 minutes, and the last
+
+
+def test_a_run_stopped_before_its_first_save_says_that_it_starts_again(tmp_path, coin, whole, monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(run_folder, "save_model", Mock(side_effect=KeyboardInterrupt))
+        train(tmp_path, coin, epochs=3, steps=2)
+    gc.collect()  # the stopped run's lock
+    assert_same_run(train(tmp_path, coin, epochs=3), whole)
+    assert "starts again from step 0" in capsys.readouterr().out
+
+
 def test_evaluating_does_not_change_the_run(tmp_path, coin, whole, capsys):
     train(tmp_path, coin, epochs=3, bench=coin["data"], eval_every=4, save_minutes=0)
     assert_same_run(tmp_path, whole)
@@ -98,8 +127,8 @@ def test_evaluating_does_not_change_the_run(tmp_path, coin, whole, capsys):
 
 def test_eval_uses_the_system_prompt_that_the_model_was_trained_with(tmp_path, coin):
     run = train(tmp_path / "run", coin, reward="type", steps=1, ratio="sequence", dtype="bfloat16")
-    train(tmp_path / "eval", dict(model=run / "model", bench=coin["data"], max_new_tokens=4), evaluation.main)
-    assert json.loads((tmp_path / "eval" / "results.json").read_text())["settings"]["reward"] == "type"
+    results = evaluate(tmp_path / "eval", model=run / "model", bench=coin["data"], max_new_tokens=4)
+    assert results["settings"]["reward"] == "type"
     assert read_lines(run / "metrics.jsonl")[0]["clipped"] == 0  # rho's base came from the trainer
     assert transformers.AutoModelForCausalLM.from_pretrained(run / "model").dtype == torch.bfloat16
 

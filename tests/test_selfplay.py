@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 import rollout
 import sls
 from experiments import reference, selfplay
+from experiments.calculator import calculate
 from experiments.selfplay import Episode, Question
 
 
@@ -15,29 +16,15 @@ from experiments.selfplay import Episode, Question
     [("2*(3+4)", "14"), (" 4738 % 9", "4"), ("0.1+0.2", "3/10"), ("-2^10", "-1024"), ("7//2", "3"), ("2**-2", "1/4")],
 )
 def test_the_calculator_is_exact(expression, result):
-    assert selfplay.calculate(expression) == result
+    assert calculate(expression) == result
 
 
 @pytest.mark.parametrize(
     "expression",
-    [
-        "",
-        "1/0",
-        "0^-1",
-        "9^9^9",
-        "2^0.5",
-        "10^15+1",
-        "1/10^15/2",
-        "1e9",
-        "()",
-        "2(3)",
-        "...",
-        "1+" * 200 + "1",
-        "abs(1)",
-    ],
+    ["", "1/0", "0^-1", "9^9^9", "2^0.5", "10^15+1", "1/10^15/2", "1e9", "()", "2(3)", "...", "1+" * 200 + "1", "f(1)"],
 )
 def test_the_calculator_refuses_all_but_arithmetic_on_bounded_numbers(expression):
-    assert selfplay.calculate(expression) == "error"
+    assert calculate(expression) == "error"
 
 
 def attempt(calls, text=r"\boxed{1}"):

@@ -4,15 +4,9 @@ import os
 import sys
 
 import pytest
-from helpers import (
-    ROOT,
-    argv,
-    assert_engine_follows_the_trainer,
-    assert_greedy_matches_generate,
-    launch,
-    load,
-    read_lines,
-)
+from helpers import ROOT, assert_engine_follows_the_trainer, assert_greedy_matches_generate, launch, load, read_lines
+
+from experiments.jobs import as_arguments
 
 pytestmark = pytest.mark.vllm
 
@@ -34,12 +28,12 @@ def test_vllm_follows_the_trainer_through_sleeps_and_syncs(models, devices, name
 
 def test_training_and_evaluating_with_vllm(coin, devices, tmp_path):
     flags = coin | dict(engine="vllm", bench=coin["data"], eval_every=2, out=tmp_path / "run", dtype="float32")
-    launch("sls.py", *argv(flags), ranks=devices)
+    launch("sls.py", *as_arguments(flags), ranks=devices)
     metrics = read_lines(tmp_path / "run" / "metrics.jsonl")
     assert all(line["logprob_gap"] < 1e-3 for line in metrics) and 0 < metrics[-1]["eval_accuracy"] < 1
     assert any(line["rl_share"] for line in metrics)
     flags = dict(model=tmp_path / "run" / "model", bench=coin["data"], k=4, max_new_tokens=12, out=tmp_path / "eval")
-    launch("eval.py", "--engine", "vllm", *argv(flags))
+    launch("eval.py", "--engine", "vllm", *as_arguments(flags))
     assert {line["correct"] for line in read_lines(tmp_path / "eval" / "graded.jsonl")} == {True, False}
 
 
@@ -51,9 +45,8 @@ def test_gpu_check_covers_vllm(tmp_path):
 if __name__ == "__main__":
     policy, _, sampler, stock = load(sys.argv[1], engine="vllm", dtype="float32", context=512)
     assert_greedy_matches_generate(policy, sampler, stock)
-    sampler.engine.can_sleep = (
-        "qwen3" in sys.argv[1] or sampler.engine.can_sleep
-    )  # on a CPU too: it pauses the scheduler
+    if "qwen3" in sys.argv[1]:
+        sampler.engine.can_sleep = True  # on a CPU too, where it pauses the scheduler
     assert_engine_follows_the_trainer(policy, sampler, temperature=0.7)
     print("agreed", flush=True)
     os._exit(0)

@@ -7,35 +7,11 @@ import shutil
 import sys
 
 import fake_hub
-import matplotlib.image
 import pytest
-from helpers import ROOT, read_lines, train
+from helpers import ROOT, read_lines
 
-from experiments import claims, paper, plot
+from experiments import claims, jobs, paper
 from experiments.paper_runs import EXHIBITS
-
-
-def history(accuracy, auxiliary, length):
-    """200 steps, each metric moving from its first value to its second between steps 100 and 120."""
-    moves = {"core_reward": accuracy, "auxiliary_reward": auxiliary, "length": length}
-    progress = {step: min(1, max(0, (step - 100) / 20)) for step in range(1, 201)}
-    return [{"step": step} | {k: a + (b - a) * t for k, (a, b) in moves.items()} for step, t in progress.items()]
-
-
-def test_reward_hacking_is_marked_where_it_begins_and_only_then():
-    assert 95 <= plot.hacking_begins(history((0.4, 0.0), (0.5, 2.0), (500, 500))) <= 105
-    assert 95 <= plot.hacking_begins(history((0.4, 0.38), (0.5, 2.0), (500, 20))) <= 105
-    assert plot.hacking_begins(history((0.4, 0.0), (0.5, 0.5), (500, 20))) is None  # a collapse, but no hack
-    assert plot.hacking_begins(history((0.0, 0.9), (0.0, 2.0), (64, 20))) is None  # learning from scratch
-
-
-def test_a_live_run_is_plotted(tmp_path, coin):
-    run = train(tmp_path / r"$\bad{$", coin, steps=3)
-    for log in ("metrics.jsonl", "samples.jsonl"):
-        with open(run / log, "a") as file:
-            file.write('{"step": 4, "al')
-    plot.plot([run, run], tmp_path / "plot.png")
-    assert matplotlib.image.imread(tmp_path / "plot.png").std() > 0.05
 
 
 def test_printed_commands_share_runs_and_put_what_they_need_first(tmp_path, capsys):
@@ -58,7 +34,7 @@ def in_process(monkeypatch):
         ran.append(job)
         importlib.import_module(job.module).main(job.arguments + (["--max_new_tokens", "12"] * (job.module == "eval")))
 
-    monkeypatch.setattr(paper, "execute", execute)
+    monkeypatch.setattr(jobs, "execute", execute)
     return ran
 
 
@@ -76,9 +52,8 @@ def test_every_paper_scale_command_runs_on_stand_ins_for_its_models_and_data(tmp
     results = tmp_path / "runs" / "paper" / "results"
     for name, exhibit in EXHIBITS.items():
         assert (results / f"{name}.png").exists() != ("table" in name)
-        assert all(
-            e.label in (results / f"{name}.md").read_text() for e in exhibit.entries if e.flags["model"] != "small only"
-        )
+        page = (results / f"{name}.md").read_text()
+        assert all(entry.label in page for entry in exhibit.entries if entry.flags["model"] != "small only")
     with open(results / "table2.csv") as file:
         rows = {(row["row"], row["column"]): row for row in csv.DictReader(file)}
     scores = tmp_path / "runs/paper/Qwen2.5-Math-7B-method_sls-seed1/eval-main/results.json"
@@ -86,11 +61,12 @@ def test_every_paper_scale_command_runs_on_stand_ins_for_its_models_and_data(tmp
     assert row["published"] == "51.8"
     assert float(row["mean"]) == pytest.approx(100 * json.loads(scores.read_text())["in_distribution_average"], 1e-3)
     levels = tmp_path / "runs" / "paper" / "levels"
-    problems = [row["problem"] for path in levels.glob("t*-?.jsonl") for row in read_lines(path)]
+
+    def problems_in(pattern):
+        return [row["problem"] for path in levels.glob(pattern) for row in read_lines(path)]
+
+    problems, held_out, rest = problems_in("t*-?.jsonl"), set(problems_in("test-*")), set(problems_in("rest-*"))
     assert len(set(problems)) == len(problems) == 440
-    held_out, rest = (
-        {r["problem"] for p in levels.glob(f"{kind}-*") for r in read_lines(p)} for kind in ("test", "rest")
-    )
     assert held_out and rest == set(problems) - held_out
 
     in_process.clear()
@@ -124,7 +100,7 @@ def test_small_runs_take_the_best_rate_on_validation_and_tables_average_their_se
 
 
 def test_the_results_page_shows_what_the_committed_summaries_give(tmp_path, monkeypatch):
-    monkeypatch.setattr(paper, "execute", lambda job, cfg: sys.exit(f"There is no summary of {job.folder}"))
+    monkeypatch.setattr(jobs, "execute", lambda job, cfg: sys.exit(f"There is no summary of {job.folder}"))
     shutil.copytree(ROOT / "docs" / "results" / "runs", tmp_path / "runs")
     names = [*(f"{kind}{i}" for kind in ("table", "figure") for i in range(1, 7)), "cost"]
     paper.main(["--only", *names, "--results", str(tmp_path), "--out", str(tmp_path), "--parallel", "1"])

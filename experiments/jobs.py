@@ -1,0 +1,109 @@
+"""For paper.py: runs each job once, after those that it needs, and keeps a summary of it."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from run_folder import write
+
+
+class Job(NamedTuple):
+    module: str
+    arguments: list[str]
+    folder: Path
+    result: Path  # exists once the job is finished
+    needs: list[Path]  # the folders of the jobs whose files it reads
+    identity: list[str]  # its arguments with --extra, which also changes the models that eval.py scores
+
+
+def as_arguments(flags: dict[str, Any]) -> list[str]:
+    """A command line's words. A flag whose value is None is left out."""
+    words = []
+    for name, value in flags.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif value is not None:
+            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def command(job: Job, ranks: int) -> list[str]:
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
+    return [sys.executable, *launcher, "-m", job.module, *job.arguments]
+
+
+def execute(job: Job, cfg: Any) -> None:
+    """Jobs that run side by side get a thread each, and show their output only if they fail."""
+    crowded = cfg.parallel > 1
+    environment = os.environ | ({"OMP_NUM_THREADS": "1"} if crowded else {})
+    done = subprocess.run(command(job, cfg.ranks), env=environment, capture_output=crowded, text=True)
+    if done.returncode:
+        sys.exit(f"{done.stderr or ''}The job for {job.folder} failed. Once that is mended, run this again to go on.")
+
+
+class Runner:
+    """Gets the summary of each job that is asked for. One that is on file is used, even if its run is not here."""
+
+    def __init__(self, cfg: Any, summarise: Callable[[Path], dict[str, Any]]) -> None:
+        self.cfg, self.summarise, self.root = cfg, summarise, Path(cfg.out) / cfg.scale
+        self.results = Path(cfg.results or self.root / "results")
+        self.jobs: dict[Path, Job] = {}
+        self.started: dict[Path, Future[None]] = {}
+        self.pool = ThreadPoolExecutor(cfg.parallel)
+
+    def add(self, module: str, folder: Path, flags: dict[str, Any], result: str) -> Path:
+        """Declares a job without running it. From then on, its folder stands for it."""
+        arguments = as_arguments(flags | {"out": folder})
+        needs = list(dict.fromkeys(Path(word).parent for word in arguments[:-1] if Path(word).parent in self.jobs))
+        identity = arguments + shlex.split(self.cfg.extra)
+        job = Job(module, arguments if module == "eval" else identity, folder, folder / result, needs, identity)
+        self.jobs.setdefault(folder, job)
+        return folder
+
+    def record(self, folder: Path) -> tuple[Path, str]:
+        """(The job's summary file, its command as it would be under any --out.)"""
+        job, name = self.jobs[folder], "-".join(folder.relative_to(self.root).parts)
+        words = [word.removeprefix(f"{self.root}/") for word in (job.module, *job.identity)]
+        return self.results / "runs" / f"{name}.json", shlex.join(words)
+
+    def on_file(self, folder: Path) -> dict[str, Any] | None:
+        path, wanted = self.record(folder)
+        summary = json.loads(path.read_text()) if path.exists() else None
+        return summary if summary and summary["command"] == wanted else None
+
+    def request(self, folder: Path) -> None:
+        if not self.on_file(folder):
+            self.start(folder)
+
+    def start(self, folder: Path) -> Future[None]:
+        if folder not in self.started:
+            job, record = self.jobs[folder], folder / "command.json"  # other flags are for the job to refuse
+            done = job.result.exists() and (not record.exists() or json.loads(record.read_text()) == job.identity)
+            needs = [] if done else list(map(self.start, job.needs))  # queued before it, so it cannot block them
+            self.started[folder] = self.pool.submit(self.complete, job, done, needs)
+        return self.started[folder]
+
+    def complete(self, job: Job, done: bool, needs: list[Future[None]]) -> None:
+        for need in needs:
+            need.result()
+        if not done:
+            print(shlex.join(command(job, self.cfg.ranks)), flush=True)
+            if self.cfg.print:
+                return
+            execute(job, self.cfg)
+            write(job.folder / "command.json", json.dumps(job.identity))
+        path, text = self.record(job.folder)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(path, json.dumps({"command": text} | self.summarise(job.folder), separators=(",", ":")) + "\n")
+
+    def summary(self, folder: Path) -> Any:
+        """Waits for it. Under --print, it is None for a job that has yet to run."""
+        if folder in self.started:
+            self.started[folder].result()
+        return self.on_file(folder)
