@@ -42,6 +42,7 @@ COLUMNS = {  # the names that each column goes by, in order of preference
     "solution": ("generations", "solution", "response", "completion", "messages"),
     "type": ("problem_type", "type"),
 }
+NUMBER = r"-?\d+(?:\.\d+)?"
 Record = tuple[int, dict[str, Any]]  # a line or row number, and the values as the source holds them
 
 
@@ -73,6 +74,20 @@ class Columns:
         """The record's problem type, spelled as in TYPES, or "" if it has none of those."""
         given = text(self.pick("type", record)).lower()
         return next((name for name in TYPES if name.lower() == given), "")
+
+
+class Notes(Counter[str]):
+    """What became of a source's rows: a count for each remark, and where to find its first row."""
+
+    def __init__(self) -> None:
+        self.first: dict[str, str] = {}
+
+    def add(self, remark: str, row: Row) -> None:
+        self[remark] += 1
+        self.first.setdefault(remark, f" (see {row.id})")
+
+    def __str__(self) -> str:
+        return "; ".join(f"{self[remark]:,} {remark}{self.first.get(remark, '')}" for remark in sorted(self)[::-1])
 
 
 # ---- Sources to records ----------------------------------------------------------------------------------
@@ -236,7 +251,7 @@ def split_answer(cell: str) -> tuple[str, str]:
 
 
 def read_rows(
-    source: str, split: str, columns: Columns, notes: Counter[str], seed: int = 0
+    source: str, split: str, columns: Columns, notes: Notes, seed: int = 0
 ) -> Iterator[tuple[Row, list[str]]]:
     """Each usable row, with the solutions that it offers. `notes` counts the others by reason."""
     seen: dict[str, None] = {}  # every column so far
@@ -251,7 +266,7 @@ def read_rows(
             usable += 1
             yield row, solutions
         else:
-            notes[f"left out: no {'answer' if row.problem else 'problem'}"] += 1
+            notes.add(f"left out: no {'answer' if row.problem else 'problem'}", row)
     if not seen:
         sys.exit(f"{source} has no rows.")
     for column in COLUMNS:
@@ -273,7 +288,7 @@ def to_row(row_id: str, record: dict[str, Any], columns: Columns, seed: int) -> 
         return value
 
     problem, given = text(cell("problem", "user")), text(columns.pick("answer", record), ", ")
-    answer, worked = split_answer(given)
+    (answer, worked), is_gsm8k = split_answer(given), "####" in given
     offered = record.get("generations")  # OpenR1's traces, which come with the Hub's flags
     if isinstance(offered, list) and not columns.solution_column:
         flags = [record.get(name) or [] for name in ("correctness_math_verify", "is_reasoning_complete")]
@@ -281,8 +296,8 @@ def to_row(row_id: str, record: dict[str, Any], columns: Columns, seed: int) -> 
     else:
         solutions = [text(cell("solution", "assistant")) or worked]
         if last_box(solutions[0]) is None and (parts := split_answer(solutions[0]))[1]:  # GSM8K's form, renamed
-            answer, solutions, given = answer or parts[0], [parts[1]], "####"
-    label = columns.label(record) or ("Primary Math" if "####" in given else "")  # Appendix C
+            answer, solutions, is_gsm8k = answer or parts[0], [parts[1]], True
+    label = columns.label(record) or ("Primary Math" if is_gsm8k else "")  # Appendix C
     answer = answer or next(filter(None, map(last_box, solutions)), "")
 
     options = record.get("options") or record.get("choices")
@@ -376,11 +391,16 @@ def write_up(row: Row, solution: str, recipe: Recipe) -> tuple[str, str]:
         if re.search(r"https?://|www\.", row.problem + solution):
             return "", "has a hyperlink"  # Appendix A (iv)
     if last_box(solution) is None:
+        stated = re.search(rf"(?i)answer(?: is:?|:) *\$?({NUMBER})\$?\.?$", solution)
+        if stated and re.fullmatch(NUMBER, row.answer) and float(stated[1]) != float(row.answer):
+            return "", "states another answer"
         solution += "\nThe answer is $\\boxed{" + re.sub(r"(?<!\\)\$", "", row.answer) + "}$."
     reward = REWARDS[recipe.reward]
-    solution = reward.demonstrate(solution, row.type)
-    earns_all = reward.auxiliary(solution, row.type) >= reward.high
-    return solution, "" if earns_all else f"does not earn the whole {recipe.reward} reward"
+    if reward.demonstrate:
+        solution = reward.demonstrate(solution, row.type)
+        if reward.auxiliary(solution, row.type) < reward.high:
+            return "", f"does not earn the whole {recipe.reward} reward"
+    return solution, ""
 
 
 def fits(texts: list[tuple[str, str]], recipe: Recipe, chat: Chat | None) -> list[bool]:
@@ -400,38 +420,37 @@ def fits(texts: list[tuple[str, str]], recipe: Recipe, chat: Chat | None) -> lis
 
 
 def prepare(
-    source: str, columns: Columns, recipe: Recipe, chat: Chat | None, checker: Checker, notes: Counter[str]
+    source: str, columns: Columns, recipe: Recipe, chat: Chat | None, checker: Checker, notes: Notes
 ) -> Iterator[Row]:
-    """The source's rows, each with the first of its solutions that earns R_max and fits, if any does."""
+    """The source's rows, each with the first of its solutions that is right, is well formed and fits, if any is."""
     stream = iter(tqdm(read_rows(source, "train", columns, notes), f"Preparing {source}", unit=" rows", delay=2))
     while chunk := list(islice(stream, 256)):  # in chunks, to keep all the checker's and tokenizer's threads busy
         rows, offers = zip(*chunk, strict=True)
+        # The solutions pass through three stages: their text, the checker and their length. i is a solution's row.
         drafts = [(i, *write_up(row, solution, recipe)) for i, row in enumerate(rows) for solution in offers[i]]
         checks = [(i, demo, checker.check(demo, rows[i].answer)) for i, demo, fault in drafts if not fault]
         right = [(i, demo) for i, demo, verdict in checks if verdict.result()]  # Appendix A (i)
         fitting = list(compress(right, fits([(rows[i].problem, demo) for i, demo in right], recipe, chat)))
         demos = dict(reversed(fitting))  # each row's first
 
-        faults = {i: fault for i, _, fault in drafts}  # a row with no demonstration reports the last stage it reached
+        faults = {i: fault for i, _, fault in drafts}  # a row with no demonstration names the last stage it reached
         faults |= {i: "boxes another answer" for i, _, _ in checks} | {i: "is too long" for i, _ in right}
         has_room = fits([(row.problem, "") for row in rows], recipe, chat)
         for i, row in enumerate(rows):
             why = f"the demonstration {faults[i]}" if i in faults else "no demonstration"
             if not has_room[i]:
-                notes["left out: the prompt leaves no room for --max_new_tokens"] += 1
+                notes.add("left out: the prompt leaves no room for --max_new_tokens", row)
             elif recipe.reward == "type" and not row.type:
-                notes["left out: --reward type needs one of the paper's problem types (see --type_column)"] += 1
+                notes.add("left out: --reward type needs a --type_column with one of the paper's types", row)
             elif recipe.paper_filters and i not in demos:
-                notes[f"left out: {why}"] += 1
+                notes.add(f"left out: {why}", row)
             else:
-                notes.update(["usable"] if i in demos else ["usable", f"of them by RL alone: {why}"])
+                notes["usable"] += 1
+                if i not in demos:
+                    notes.add(f"of them by RL alone: {why}", row)
                 yield row._replace(solution=demos.get(i, ""))
     if not notes["usable"]:
-        sys.exit(f"{source} has no usable rows: {summary(notes)}.")
-
-
-def summary(notes: Counter[str]) -> str:
-    return "; ".join(f"{count:,} {note}" for note, count in sorted(notes.items(), reverse=True))
+        sys.exit(f"{source} has no usable rows: {notes}.")
 
 
 def digest(parts: Iterable[str | Path]) -> str:
@@ -459,13 +478,13 @@ def cached(source: str, columns: Columns, recipe: Recipe, chat: Chat, checker: C
     content = local if local.exists() or source.startswith("builtin:") else hub_builder(source).cache_dir
     settings = [source, recipe, [columns.names(column) for column in COLUMNS], version("math-verify")]
     key = digest([repr(settings), content, chat.fingerprint(), Path(__file__), Path(rewards.__file__)])
-    path, notes = cache_folder() / f"{key}.jsonl", Counter[str]()
+    path, notes = cache_folder() / f"{key}.jsonl", Notes()
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             with open(path.with_suffix(".partial"), "w", encoding="utf-8") as file:
                 for row in prepare(source, columns, recipe, chat, checker, notes):
                     print(json.dumps(row), file=file)
-            path.with_suffix(".notes").write_text(summary(notes))
+            path.with_suffix(".notes").write_text(str(notes))
             path.with_suffix(".partial").rename(path)
     return path
 
@@ -571,11 +590,11 @@ def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     columns, checker = Columns(*(getattr(args, f"{column}_column") for column in COLUMNS)), Checker()
     for source in args.sources:
-        notes = Counter[str]()
+        notes = Notes()
         for row in prepare(source, columns, Recipe(args.reward), None, checker, notes):
             fields = {"problem": row.problem, "answer": row.answer, "solution": row.solution or None}
             print(json.dumps(fields | ({"type": row.type} if args.reward == "type" else {})))
-        print(f"{source}: {summary(notes)}", file=sys.stderr)
+        print(f"{source}: {notes}", file=sys.stderr)
     checker.close()
 
 

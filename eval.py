@@ -11,6 +11,7 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
@@ -23,7 +24,7 @@ import rewards
 import rollout
 from data import Chat, Columns, Row
 from rewards import REWARDS, Checker, format_reward, last_box, type_reward
-from rollout import DEVICE, RANK, WORLD, Policy, Sampler, Shared, Weights, gather, gather_lists
+from rollout import DEVICE, RANK, WORLD, Policy, Problem, Sampler, Shared, Weights, gather, gather_lists
 from run_folder import json_lines, lock, model_reader, parse_flags, run_command, say, write
 
 BENCHMARKS = {
@@ -56,6 +57,7 @@ class Settings(Shared):
     k: int | None = None  # responses per problem: 32 for AIME and AMC, 1 for the rest
     temperature: float = TEMPERATURE  # 0 is greedy
     limit: int | None = None  # score only this many problems of each benchmark, drawn at random
+    engine_memory: float = 0.8  # there is no trainer to leave room for
 
 
 class Benchmark(NamedTuple):
@@ -69,33 +71,40 @@ class Benchmark(NamedTuple):
         return self._replace(rows=[self.rows[i] for i in sorted(chosen)])
 
 
+def name_and_source(spec: str) -> tuple[str, str]:
+    """Reads one value of --bench."""
+    name, named, source = spec.partition("=")
+    if named and not Path(spec).exists():
+        return name, source
+    for name, hub in BENCHMARKS.items():
+        if spec in (name, hub, hub.split(":")[0]):
+            return name, hub
+    return Path(spec).stem if Path(spec).exists() else spec, spec
+
+
 def load_benchmarks(specs: list[str], cfg: Shared, chat: Chat) -> list[Benchmark]:
     """Loads them all before any slow work, so that one that is missing is known at once."""
     benchmarks: dict[str, Benchmark] = {}
-    for spec in specs:
-        name, named, source = spec.partition("=")
-        if not named or Path(spec).exists():
-            known = [name for name, hub in BENCHMARKS.items() if spec in (name, hub, hub.split(":")[0])]
-            name = known[0] if known else Path(spec).stem if Path(spec).exists() else spec
-            source = BENCHMARKS[name] if known else spec
+    for name, source in map(name_and_source, specs):
         if name in benchmarks:
             sys.exit(f"--bench has two benchmarks called {name}. Name them: NAME=FILE.")
         if source.isidentifier() and not Path(source).exists():
-            sys.exit(f"--bench {spec} is neither a file nor one of {', '.join(BENCHMARKS)}.")
+            sys.exit(f"--bench {source} is neither a file nor one of {', '.join(BENCHMARKS)}.")
         ours = source in BENCHMARKS.values() or source.startswith("builtin:")  # the column flags are for users' files
-        notes, names = Counter[str](), Columns() if ours else cfg
+        notes, names = data.Notes(), Columns() if ours else cfg
         try:
             rows = [row for row, _ in data.read_rows(source, "test", names, notes, cfg.seed)]
-        except SystemExit:
+        except SystemExit as stop:
             if source != BENCHMARKS["gpqa"]:
                 raise
-            say(f"Skipping gpqa, which could not be loaded. {GPQA_ACCESS}")
+            say(f"Skipping gpqa. {stop.code}\n{GPQA_ACCESS}")
             continue
         for row in rows:
-            if chat.overhead + len(row.problem.encode()) >= cfg.context <= len(chat.prompt_ids(row.problem)):
+            may_overflow = chat.overhead + len(row.problem.encode()) >= cfg.context  # a token is at least a byte
+            if may_overflow and len(chat.prompt_ids(row.problem)) >= cfg.context:
                 sys.exit(f"{row.id}: the problem is longer than the context of {cfg.context} tokens. See --context.")
         if notes:
-            say(f"{name}: {data.summary(notes)}")
+            say(f"{name}: {notes}")
         benchmarks[name] = Benchmark(name, rows, 32 if name.lower().startswith(("aime", "amc")) else 1)
     return list(benchmarks.values())
 
@@ -117,7 +126,7 @@ def graded_line(problem: int, row: Row, response: str, verdict: bool | None) -> 
 def run_benchmark(sampler: Sampler, bench: Benchmark, temperature: float) -> list[dict[str, Any]]:
     """A graded line per response, in the order of the problems. The engine must be awake."""
     chat = sampler.chat
-    problems = [(chat.prompt_ids(row.problem), row.answer, f"{i} {row.problem}") for i, row in enumerate(bench.rows)]
+    problems = [Problem(chat.prompt_ids(r.problem), r.answer, f"{i} {r.problem}") for i, r in enumerate(bench.rows)]
     samples = sampler.sample(problems, bench.k, temperature)
     bar = tqdm(samples, bench.name, math.ceil(len(problems) / WORLD), leave=False, disable=RANK > 0, delay=5)
     pending = [  # without the token ids, which would take gigabytes on a large benchmark
@@ -153,6 +162,7 @@ def scores(lines: list[dict[str, Any]]) -> dict[str, Any]:
         "stderr": standard_error(list(map(fmean, verdicts))),
         "format_stderr": standard_error([fmean(line["format"] for line in own) for own in problems.values()]),
         "pass_at": {str(j): fmean(pass_at(j, len(v), sum(v)) for v in verdicts) for j in ks},
+        "no_box": fmean(not line["boxed"] for line in lines),
         "checks_killed": sum(line["killed"] for line in lines),
     }
     for key in ("cut_off", "format", "type", "tokens"):
@@ -194,16 +204,19 @@ def report(out: Path, graded: dict[str, list[dict[str, Any]]], settings: dict[st
     results: dict[str, Any] = {"settings": settings, "benchmarks": table}
     if table.keys() >= set(IN_DISTRIBUTION):
         results["in_distribution_average"] = fmean(table[name]["accuracy"] for name in IN_DISTRIBUTION)
+    (out / "scored").mkdir(exist_ok=True)  # it marks the folder as ours
     write(out / "graded.jsonl", json_lines({"benchmark": name} | line for name in graded for line in graded[name]))
     write(out / "results.json", json.dumps(results, indent=2))
 
     width = max(map(len, ["benchmark", *table]))
-    headings = ("problems", "k", "avg@k", "std err", "pass@k", "cut off", "format", "type", "killed")
+    headings = ("problems", "k", "avg@k", "std err", "pass@k", "no box", "cut off", "format", "type", "killed")
     say("benchmark".ljust(width) + "".join(f"{heading:>9}" for heading in headings))
     for name, s in table.items():
-        shares = (s["accuracy"], s["stderr"], s["pass_at"][str(s["k"])], s["cut_off"], s["format"], s["type"])
+        pass_at_k = s["pass_at"][str(s["k"])]
+        shares = (s["accuracy"], s["stderr"], pass_at_k, s["no_box"], s["cut_off"], s["format"], s["type"])
         cells = (s["problems"], s["k"], *("-" if x is None else f"{x:.1%}" for x in shares), s["checks_killed"])
         say(name.ljust(width) + "".join(f"{cell:>9}" for cell in cells))
+    say("format and type score the tags of Eq. 7 and the label of Eq. 8, which only their own --reward asks for.")
     if "in_distribution_average" in results:
         say(f"In-distribution average: {results['in_distribution_average']:.1%}")
 
@@ -223,6 +236,7 @@ def evaluate(
         if gather(path.exists())[0]:
             say(f"{bench.name} was already scored with these settings.")
         else:
+            say(f"Scoring {bench.name}: {len(bench.rows):,} problems x {bench.k}, up to {cfg.max_new_tokens:,} tokens")
             if not awake:
                 sampler.sync(weights)
             lines, awake = run_benchmark(sampler, bench, temperature), True
@@ -280,20 +294,20 @@ def main(argv: list[str] | None = None) -> None:
     if cfg.k == 0 or cfg.limit == 0:
         sys.exit("--k and --limit must be at least 1.")
     out, checker = Path(cfg.out), Checker()
-    if RANK == 0:
-        if not (out / "scored").is_dir() and any((out / name).exists() for name in ("results.json", "graded.jsonl")):
-            sys.exit(f"--out {out} holds results that are not ours. Choose another folder.")
-        claim = lock(out)  # noqa: F841  (held until we return)
-        (out / "scored").mkdir(exist_ok=True)
+    if not (out / "scored").is_dir() and any((out / name).exists() for name in ("results.json", "graded.jsonl")):
+        sys.exit(f"--out {out} holds results that are not ours. Choose another folder.")
     if cfg.responses:
         if Path(cfg.responses).resolve() == (out / "graded.jsonl").resolve():
             sys.exit(f"--out {out} would overwrite --responses. Choose another folder.")
-        report(out, {Path(cfg.responses).stem: grade_file(cfg.responses, cfg, checker)}, {"responses": cfg.responses})
+        graded = {Path(cfg.responses).stem: grade_file(cfg.responses, cfg, checker)}
+        with nullcontext() if RANK else lock(out):
+            report(out, graded, {"responses": cfg.responses})
     elif cfg.model:
         config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
         benchmarks = load_benchmarks(cfg.bench or PAPER, cfg, chat)
         benchmarks = [bench.subset(cfg.limit)._replace(k=cfg.k or bench.k) for bench in benchmarks]
-        evaluate_stored(cfg.model, Sampler(config, chat, checker, cfg), benchmarks, cfg.temperature, out)
+        with nullcontext() if RANK else lock(out):
+            evaluate_stored(cfg.model, Sampler(config, chat, checker, cfg), benchmarks, cfg.temperature, out)
     checker.close()
 
 

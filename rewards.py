@@ -81,7 +81,7 @@ class Reward(NamedTuple):
     auxiliary: Callable[[str, str], float]  # added to the core reward
     low: float  # the auxiliary reward's range
     high: float
-    demonstrate: Callable[[str, str], str]  # rewrites a solution so that it earns `high`
+    demonstrate: Callable[[str, str], str] | None = None  # rewrites a solution, which must then earn `high`
 
     @property
     def R_min(self) -> float:
@@ -108,7 +108,7 @@ TYPE_PROMPT = (
     "End your response strictly with: This is a [Category] question."
 )
 REWARDS = {
-    "base": Reward(BASE_PROMPT, lambda response, label: 0.0, 0.0, 0.0, lambda solution, label: solution),
+    "base": Reward(BASE_PROMPT, lambda response, label: 0.0, 0.0, 0.0),
     "format": Reward(FORMAT_PROMPT, format_reward, 0.0, 2.0, in_tags),
     "type": Reward(TYPE_PROMPT, type_reward, 0.0, 1.0, with_type),
 }
@@ -129,7 +129,8 @@ SECOND_THOUGHTS = r"(^|[\s(,])[A-J]\)|(^|, ?|\b(or|and|maybe) )[A-J]([.:]|$)|^is
 UNITS = (  # the spellings of units that are often confused: 5 cm is not 5 m
     "mm|millimet(er|re)", "cm|centimet(er|re)", "m|met(er|re)", "km|kilomet(er|re)", "in|inch|inche",
     "ft|foot|feet", "yd|yard", "mi|mile", "g|gram", "kg|kilogram", "s|sec|second", "min|minute", "h|hr|hour",
-    "day", "week", "month", "year", "cent", "dollar", r"a\.?m", r"p\.?m",
+    "day", "week", "month", "year", "cent", "dollar", r"a\.?m", r"p\.?m", "l|lit(er|re)", "ml|millilit(er|re)",
+    "lb|pound", "oz|ounce",
 )  # fmt: skip
 
 
@@ -156,6 +157,7 @@ def is_word(text: str) -> bool:
 def tidy(answer: str) -> str:
     """Removes the notation that has no bearing on an answer's value."""
     for pattern, replacement in (
+        (r"\\text\s*\{\s*[£€¥]\s*\}|[£€¥]|\\pounds|\\euro", ""),
         (r"\\?\$|\\[()]|\\(left|right)(\.|(?![a-z]))|\\displaystyle|\\boxed", ""),
         (r"(?<=\d)(\{,\}|,\\!\s*|\\[, ])(?=\d{3}(?!\d))", ""),  # thousands marks
         (r"(?<!\\)\\([,;:! ]|q?quad)|~|\s+", " "),
@@ -165,18 +167,20 @@ def tidy(answer: str) -> str:
     ):
         answer = re.sub(pattern, replacement, answer)
     answer = answer.strip().removesuffix(".").strip()
+    mixed_number = r"^(-?)(\d+) (\d+)/(\d+)(?= |\\text|$)"  # 1 1/2, as spreadsheets write it
+    answer = re.sub(mixed_number, lambda m: f"{m[1]}{int(m[2]) * int(m[4]) + int(m[3])}/{m[4]}", answer)
     whole = re.fullmatch(TEXT, answer)
     return whole[1].strip() if whole and re.search(r"\d", whole[1]) else answer
 
 
-def split_unit(answer: str) -> tuple[str, str]:
+def split_unit(answer: str, one_letter: bool = False) -> tuple[str, str]:
     """(value, unit). math-verify's own stripping of units also deletes variables and hedges."""
     for word, scale in SCALES.items():
         answer = re.sub(rf"(?i)(?<=\d)\s*(\\text\s*\{{\s*)?{word}\b", rf"\\times {scale} \1", answer)
-    match = re.fullmatch(rf"(.*?\S)\s*((?:{TEXT}(?:\^\{{?-?\d\}}?)?(?:\s|/|\\cdot)*)+)", answer)
-    bare = re.fullmatch(r"([-\d.,/]+) +([a-zA-Z]{2,})[a-zA-Z /]*(\^\d)?", answer)
-    if bare and (is_word(bare[2]) or unit_number(bare[2]) is not None):
-        match = re.fullmatch(r"(\S+) +(.*)", answer)
+    match = re.fullmatch(rf"(.*?\S)\s*((?:{TEXT}(?:\^\{{?-?\d\}}?)?(?:\s|/|\\cdot)*)+)", answer)  # 5 \text{ cm}^2
+    bare = re.fullmatch(r"([-\d.,/]+) +(([a-zA-Z]+)[a-zA-Z /]*(\^\d)?)", answer)  # 5 apples
+    if bare and (one_letter or len(bare[3]) > 1) and (is_word(bare[3]) or unit_number(bare[3]) is not None):
+        match = bare
     if match:
         unit = re.sub(r"\^\{?-?\d\}?|\\cdot", "", re.sub(TEXT, r"\1", match[2])).strip(" .")
         if re.fullmatch(r"([a-zA-Z./-]+ *){0,3}", unit) and not re.search(NOT_UNITS, unit):
@@ -209,10 +213,11 @@ def same_answer(answer: str, gold: str) -> bool:
     ):
         return answer_text.strip(" .").casefold() == gold_text.casefold()
 
-    (answer, answer_unit), (gold, gold_unit) = split_unit(answer), split_unit(gold)
+    has_unit = any(split_unit(side)[1] for side in (answer, gold))  # otherwise the m of 5 m may be a variable
+    (answer, answer_unit), (gold, gold_unit) = split_unit(answer, has_unit), split_unit(gold, has_unit)
     if len({unit_number(answer_unit), unit_number(gold_unit)} - {None}) > 1:
         return False
-    prose = re.findall(r"[a-zA-Z]{2,}", " ".join(re.findall(TEXT, answer)))
+    prose = re.findall(r"[a-zA-Z]{2,}", " ".join(re.findall(TEXT, answer)))  # a hedge: 7 \text{ or maybe 8}
     if any(re.search(NOT_UNITS, word) and word not in ("and", "or", *gold_text.split()) for word in prose):
         return False
     if all(re.fullmatch(r"\d\d?:[0-5]\d", side) for side in (answer, gold)):  # times: 2:15 is not 4:30
@@ -221,9 +226,9 @@ def same_answer(answer: str, gold: str) -> bool:
     if bases[0] and bases[1] and bases[0][1] != bases[1][1]:  # math-verify reads 52_8 as 52
         return False
     if "," in answer and "," in gold and sum(bool(re.fullmatch(GROUPED, x)) for x in (answer, gold)) == 1:
-        answer, gold = answer.replace(",", ", "), gold.replace(",", ", ")
+        answer, gold = answer.replace(",", ", "), gold.replace(",", ", ")  # 100,200 against 200, 100 is a list
     if ("%" in answer) != ("%" in gold) and same_value(answer.replace("\\%", ""), gold.replace("\\%", "")):
-        return True
+        return True  # 10 against 10\%
     return same_value(answer, gold)
 
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -121,7 +121,10 @@ def open_model(name: str, reward: str | None, cfg: Shared) -> tuple[Any, Chat]:
     if cfg.dtype == "auto":
         cfg.dtype = "bfloat16" if CUDA else "float32"
 
-    with or_exit(f"--model {name} is neither a model's folder nor a Hub id that can be loaded"):
+    if Path(name, "metrics.jsonl").exists():
+        sys.exit(f"--model {name} is a run's folder. Its model is {Path(name, 'model')}, from the first save on.")
+    fault = "is not a model's folder" if Path(name).exists() else "is no folder here, and cannot be loaded from the Hub"
+    with or_exit(f"--model {name} {fault}"):
         if name == "tiny":
             tokenizer = builtin_tokenizer()
             config: Any = transformers.LlamaConfig(vocab_size=len(tokenizer), bos_token_id=None, **TINY)
@@ -153,10 +156,13 @@ def open_model(name: str, reward: str | None, cfg: Shared) -> tuple[Any, Chat]:
     return config, chat
 
 
+download = lru_cache(partial(snapshot_download, allow_patterns="model*.safetensors*"))
+
+
 def weight_files(name: str) -> list[Path]:
     """The model's safetensors files, downloaded if need be. Other formats are pickles, which can run code."""
     with or_exit(f"--model {name} cannot be downloaded"):
-        folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["model*.safetensors*"]))
+        folder = Path(name if Path(name).is_dir() else download(name))
     index = folder / "model.safetensors.index.json"
     names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
     if missing := [file for file in names if not (folder / file).exists()]:
@@ -247,12 +253,15 @@ def on_device(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
 
 
 class Pack:
-    """Sequences stored as a prefix tree, so that what they share goes through the linear layers once."""
+    """Sequences stored as a prefix tree, so that what they share goes through the linear layers once.
+
+    [a, b, c] and [a, b, d] are stored as the T = 4 tokens [a, b, c, d], with the paths [0, 1, 2] and [0, 1, 3].
+    """
 
     def __init__(self, sequences: list[list[int]]) -> None:
         nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> its place among the T tokens
-        self.paths = []  # for each sequence, the places of its tokens
-        calls: dict[tuple[int, int], list[list[int]]] = {}  # paths by (queries, keys): equals share a kernel call
+        self.paths = []
+        by_shape: dict[tuple[int, int], list[list[int]]] = {}  # paths by (queries, keys): equals share a kernel call
         for tokens in sequences:
             node, known = -1, len(nodes)
             path = [node := nodes.setdefault((node, token), len(nodes)) for token in tokens]
@@ -261,25 +270,25 @@ class Pack:
                 # Attention is plain and causal over the whole sequence, which suits flash kernels. On a CPU, a
                 # short branch off a long prompt is worth a small mask, so as not to repeat the prompt's queries.
                 branch = not CUDA and new <= 256 and len(path) - new >= max(32, new / 2)
-                calls.setdefault((new if branch else len(path), len(path)), []).append(path)
-        self.calls = [(len(paths), *shape) for shape, paths in calls.items()]
-        queries = np.concatenate([path[-n:] for (n, _), paths in calls.items() for path in paths])
-        positions = np.concatenate([np.tile(np.arange(end - n, end), count) for count, n, end in self.calls])
+                by_shape.setdefault((new if branch else len(path), len(path)), []).append(path)
+        self.calls = [(len(paths), n_q, n_k) for (n_q, n_k), paths in by_shape.items()]
+        queries = np.concatenate([path[-n_q:] for (n_q, _), paths in by_shape.items() for path in paths])
+        positions = np.concatenate([np.tile(np.arange(n_k - n_q, n_k), count) for count, n_q, n_k in self.calls])
         _, first = np.unique(queries, return_index=True)  # for each of the T tokens, a query that stands for it
         self.tokens, self.positions = on_device([token for _, token in nodes]), on_device(positions[first])  # [T]
         self.queries, self.first = on_device(queries), on_device(first)
-        self.keys = on_device(np.concatenate([path for paths in calls.values() for path in paths]))
+        self.keys = on_device(np.concatenate([path for paths in by_shape.values() for path in paths]))
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Gathers q, k and v, each [T, heads, d], back into sequences, so that none sees another."""
         if CUDA and q.dtype == torch.float32:  # the only fused kernel for fp32 wants as many key heads as query heads
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        qs = q.index_select(0, self.queries).split([count * n for count, n, _ in self.calls])
-        ks, vs = (x.index_select(0, self.keys).split([count * end for count, _, end in self.calls]) for x in (k, v))
+        qs = q.index_select(0, self.queries).split([count * n_q for count, n_q, _ in self.calls])
+        ks, vs = (x.index_select(0, self.keys).split([count * n_k for count, _, n_k in self.calls]) for x in (k, v))
         outputs, grouped = [], q.shape != k.shape
-        for (count, n, end), *qkv in zip(self.calls, qs, ks, vs, strict=True):
+        for (count, n_q, n_k), *qkv in zip(self.calls, qs, ks, vs, strict=True):
             q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in qkv)
-            mask = None if n == end else q.new_full((n, end), -torch.inf).triu_(end - n + 1)
+            mask = None if n_q == n_k else q.new_full((n_q, n_k), -torch.inf).triu_(n_k - n_q + 1)
             output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.first)
@@ -324,7 +333,8 @@ class Policy(nn.Module):
     def run_block(self, i: int, forward: Callable[..., Tensor], x: Tensor, **kwargs: Any) -> Tensor:
         """Activation checkpointing, on only as many of the first blocks as this pack's size calls for."""
         blocks = len(self.model.layers)
-        if (blocks - i) * x.shape[1] > blocks * self.kept_tokens and torch.is_grad_enabled():
+        kept_blocks = blocks * self.kept_tokens / x.shape[1]  # twice the tokens, half of the blocks
+        if i < blocks - kept_blocks and torch.is_grad_enabled():
             return checkpoint(forward, x, use_reentrant=False, **kwargs)
         return forward(x, **kwargs)
 
@@ -348,23 +358,28 @@ def score(policy: Policy, sequences: list[Sequence]) -> tuple[Tensor, ...]:
     return logps.split([len(s.completion) for s in sequences])
 
 
+class Bundle(NamedTuple):
+    tokens: int
+    indices: list[int]
+
+
 def micro_batches(items: list[list[Sequence]], budget: int) -> list[list[int]]:
     """This rank's micro-batches, as indices into items. Every rank gets as many, some of them perhaps empty."""
     new_tokens = [sum(len(s.completion) for s in item) for item in items]
-    limit = min(budget, (sum(new_tokens) + sum(len(item[0].prompt) for item in items)) / WORLD)
-    bundles: list[tuple[int, list[int]]] = []  # (tokens, indices): neighbours with one prompt stay together to share it
+    share = (sum(new_tokens) + sum(len(item[0].prompt) for item in items)) / WORLD  # more would leave ranks idle
+    bundles: list[Bundle] = []  # neighbours with one prompt stay together, and share it
     for i, item in enumerate(items):
-        joins = i and item[0].prompt == items[i - 1][0].prompt and bundles[-1][0] + new_tokens[i] <= limit
-        tokens, indices = bundles.pop() if joins else (len(item[0].prompt), [])
-        bundles.append((tokens + new_tokens[i], [*indices, i]))
+        if i and item[0].prompt == items[i - 1][0].prompt and bundles[-1].tokens + new_tokens[i] <= min(budget, share):
+            bundles[-1] = Bundle(bundles[-1].tokens + new_tokens[i], bundles[-1].indices + [i])
+        else:
+            bundles.append(Bundle(len(item[0].prompt) + new_tokens[i], [i]))
 
-    per_rank = max(1, math.ceil(sum(min(tokens, budget) for tokens, _ in bundles) / (budget * WORLD)))
-    batches: list[tuple[int, list[int]]] = [(0, [])] * (per_rank * WORLD)  # a heap, with the lightest first
-    for tokens, indices in sorted(bundles, reverse=True):
-        if batches[0][0] and batches[0][0] + tokens > budget:  # no room: every rank gets one more
-            for _ in range(WORLD):
-                heapq.heappush(batches, (0, []))
-        heapq.heapreplace(batches, (batches[0][0] + tokens, batches[0][1] + indices))
+    per_rank = max(1, math.ceil(sum(min(bundle.tokens, budget) for bundle in bundles) / (budget * WORLD)))
+    batches = [Bundle(0, [])] * (per_rank * WORLD)  # a heap
+    for tokens, indices in sorted(bundles, reverse=True):  # largest first, each into the lightest micro-batch
+        if batches[0].tokens and batches[0].tokens + tokens > budget:  # no room: every rank gets one more
+            batches = sorted(batches + [Bundle(0, [])] * WORLD)
+        heapq.heapreplace(batches, Bundle(batches[0].tokens + tokens, batches[0].indices + indices))
     return [indices for _, indices in sorted(batches, reverse=True)[RANK::WORLD]]  # those that run together are alike
 
 
@@ -623,6 +638,12 @@ class VllmEngine:
 # ---- Sampling and grading --------------------------------------------------------------------------------
 
 
+class Problem(NamedTuple):
+    prompt: list[int]
+    answer: str
+    seed: str  # with --seed, it decides the rollouts
+
+
 class Response(NamedTuple):
     rollout: Rollout
     text: str
@@ -656,14 +677,12 @@ class Sampler:
         if not sent or not torch.equal(self.engine.weight(probe), sent[0]):
             sys.exit(f"The weight sync failed: the {self.cfg.engine} engine's {probe} is not the trainer's.")
 
-    def sample(
-        self, problems: list[tuple[list[int], str, str]], n: int, temperature: float
-    ) -> Iterator[tuple[int, list[Response]]]:
-        """Takes (prompt, answer, seed) triples. Yields (index, n responses) for this rank's share of them."""
+    def sample(self, problems: list[Problem], n: int, temperature: float) -> Iterator[tuple[int, list[Response]]]:
+        """Yields (a problem's index, its n responses) for this rank's share of the problems."""
         mine, requests = range(RANK, len(problems), WORLD), []
         for prompt, _, seed in problems[RANK::WORLD]:
             room = min(self.cfg.max_new_tokens, self.cfg.context - len(prompt))
             requests.append(Request(prompt, random.Random(f"{self.cfg.seed} {seed}").getrandbits(62), room))
         for i, rollouts in self.engine.generate(requests, n, temperature):
-            texts, answer = [self.chat.decode(rollout.tokens) for rollout in rollouts], problems[mine[i]][1]
+            texts, answer = [self.chat.decode(rollout.tokens) for rollout in rollouts], problems[mine[i]].answer
             yield mine[i], [Response(r, t, self.checker.check(t, answer)) for r, t in zip(rollouts, texts, strict=True)]

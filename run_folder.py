@@ -54,12 +54,13 @@ class Parser(argparse.ArgumentParser):
 
 def parse_flags(settings: type, doc: str | None, argv: list[str] | None = None, **choices: Any) -> dict[str, Any]:
     """The flags that were given. Each field of the dataclass is one, and its comment is its help."""
-    source = "".join(inspect.getsource(cls) for cls in settings.__mro__[:-1])
-    comments = dict(re.findall(r"(?m)^    (\w+): .*?  # (.*)$", source))
-    parser = Parser(description=doc, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
-    hints = typing.get_type_hints(settings)
-    for name, default in vars(settings()).items():
-        kind, comment = hints[name], comments.get(name, "") + (f" [{default}]" if default else "")
+    classes = settings.__mro__[:-1]  # a command's own flags come before those that it shares
+    comments = dict(re.findall(r"(?m)^    (\w+): .*?  # (.*)$", "".join(map(inspect.getsource, classes))))
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = Parser(usage="%(prog)s [flags]", description=doc, formatter_class=layout, allow_abbrev=False)
+    defaults, hints = vars(settings()), typing.get_type_hints(settings)
+    for name in dict.fromkeys(name for cls in classes for name in cls.__annotations__):
+        kind, comment = hints[name], comments.get(name, "") + (f" [{defaults[name]}]" if defaults[name] else "")
         if typing.get_origin(kind) in (types.UnionType, typing.Union):  # X | None
             kind = typing.get_args(kind)[0]
         options: dict[str, Any] = {"type": kind, "choices": choices.get(name)}
@@ -113,7 +114,7 @@ def run_command(main: Callable[[], object]) -> NoReturn:
         while not select.select([signals], [], [], 1)[0]:
             if "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != parent:
                 os._exit(1)  # torchrun was killed, and could not end its workers
-        message = "Interrupted. Run the same command again to resume from the last save."
+        message = f"Interrupted. Run the same command again to resume from {RunFolder.last_save}."
         leave(128 + os.read(signals, 1)[0], message if RANK == 0 else "")
 
     signals, wakeup = os.pipe()
@@ -255,6 +256,8 @@ def lock(folder: Path) -> Any:
 class RunFolder:
     """Rank 0 owns the folder and writes the logs. Every rank writes and reads its own rows of a checkpoint."""
 
+    last_save = "what is finished"  # for the message on an interruption
+
     def __init__(self, cfg: Any, free: set[str], source: list[Any]) -> None:
         """Claims cfg.out, unless that would mix two runs. The settings in `free` may change between launches."""
         self.path, self.cfg, self.checkpoint = Path(cfg.out), cfg, Path(cfg.out) / "checkpoint"
@@ -276,10 +279,10 @@ class RunFolder:
             if others and not ours:
                 sys.exit(f"--out {self.path} holds other files. Choose a new or empty folder.")
             self.lock = lock(self.path)
-            if "model" in others and not any(self.checkpoint.glob("*")):
-                sys.exit(f"{self.path} has a model but no checkpoint to resume from. Choose another --out.")
             logged = LOGS[0] in others and (self.path / LOGS[0]).stat().st_size
             if logged or "model" in others:  # otherwise there is nothing to lose
+                if not any(self.checkpoint.glob("*")):
+                    sys.exit(f"{self.path} holds a run, but no checkpoint to resume from. Choose another --out.")
                 self.old = json.loads((self.path / "config.json").read_text())
                 self.compare(free)
 
@@ -304,11 +307,11 @@ class RunFolder:
 
     def resume(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
         """Loads the checkpoint, if there is one, cuts the logs back to it, and returns the state saved with it."""
-        saved = None
+        saved, RunFolder.last_save = None, "the start, as nothing is saved yet (see --save_every)"
         if (self.checkpoint / "state.json").exists():
             saved = json.loads((self.checkpoint / "state.json").read_text())
-            self.lines = saved["lines"]
-            say(f"Resuming after step {saved['state']['step']:,}.")
+            self.lines, RunFolder.last_save = saved["lines"], f"step {saved['state']['step']:,}"
+            say(f"Resuming after {self.last_save}.")
             for p in model.parameters() if saved["adam_step"] else ():
                 step = torch.tensor(float(saved["adam_step"]), device=DEVICE)
                 optimizer.state[p] = {"step": step, "exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
@@ -348,6 +351,7 @@ class RunFolder:
             adam_step = next((int(moments["step"]) for moments in optimizer.state.values()), 0)
             saved = dict(format_version=FORMAT, folder=folder.name, ranks=WORLD, adam_step=adam_step, lines=self.lines)
             write(self.checkpoint / "state.json", json.dumps(saved | {"state": state}, default=vars))
+            RunFolder.last_save = f"step {state['step']:,}"
             self.sweep(folder.name)
         gather(None)
         self.saved_at, self.save_minutes = time.monotonic(), min(2 * self.save_minutes, self.cfg.save_minutes)

@@ -39,8 +39,8 @@ import data
 import eval as evaluation
 import rollout
 import run_folder
-from rewards import REWARDS, Checker, core_reward, exact, normalised_core
-from rollout import CUDA, DEVICE, WORLD, Policy, Sampler, Sequence, Weights, gather, gather_lists, on_device, whole
+from rewards import CORE_MIN, REWARDS, Checker, core_reward, exact, normalised_core
+from rollout import CUDA, DEVICE, WORLD, Policy, Problem, Sampler, Sequence, Weights, gather_lists, on_device, whole
 from run_folder import Log, RunFolder, say
 
 # ---- Settings: every field is a flag, as are those of rollout.Shared -------------------------------------
@@ -55,7 +55,7 @@ class Settings(rollout.Shared):
     paper_filters: bool = False  # keep only the rows with a trace that passes Appendix A's four filters
     mix: Literal["uniform", "random", "curriculum"] = "uniform"  # how the sources share an epoch (Table 6)
     out: str = ""  # the run's folder: runs/PRESET. Running the same command again resumes
-    reward: str = "base"  # base, format or type (Appendix C)
+    reward: str = "base"  # a key of rewards.REWARDS, such as Appendix C's base, format and type
     alpha: str = "sls"  # sls (Eq. 5), or Table 4's mastery, dispersion, random or a constant from 0 to 1
     lam: float = 2.0  # lambda in Eq. 5
     tau_low: float = 0.0  # Eq. 17, for a core reward that leaves [0, 1]: below this is not mastered
@@ -135,7 +135,7 @@ class State:
     prompts: int = 0  # sampled so far
     demonstrations: int = 0  # trained on so far
     round_metrics: dict[str, float] = field(default_factory=dict)  # of the latest sampling
-    closed_at: list[int] = field(default_factory=list)  # the step and prompts at which the run last ended
+    closed_at: list[int] = field(default_factory=list)  # [step, prompts] when the run last ended
     queue: list[Group] = field(default_factory=list)  # waiting for a step
     filtered: list[Group] = field(default_factory=list)  # dropped, and not yet logged
     buffer: list[Group] = field(default_factory=list)  # for a method to keep groups in; SLS keeps none
@@ -223,7 +223,7 @@ def rl_terms(group: Group, weighted_advantages: list[float], cfg: Settings) -> l
     def term(response: list[int], old_logp: list[float], A: float) -> Term:
         def loss(logp: Tensor) -> Tensor:
             rho = log_ratio(logp, old_logp, cfg).exp()
-            return -torch.minimum(rho * A, rho.clamp(1 - low, 1 + high) * A).mean()
+            return -torch.minimum(rho * A, rho.clamp(1 - low, 1 + high) * A).mean()  # Eq. 13
 
         return Term("rl", [Sequence(group.prompt, response, cfg.temperature)], loss)
 
@@ -249,8 +249,8 @@ def sls(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
         terms, B, G = [], len(batch), cfg.group_size
         for group in batch:
             alpha = group.alpha = fusion_weight(group, cfg)
-            terms += sft_terms(group, (1 - alpha) / B)
-            terms += rl_terms(group, [alpha / (B * G) * A for A in advantages(group)], cfg)
+            terms += sft_terms(group, (1 - alpha) / B)  # Eq. 4
+            terms += rl_terms(group, [alpha / (B * G) * A for A in advantages(group)], cfg)  # with Eq. 13's 1 / G
         yield batch, terms
 
 
@@ -270,10 +270,10 @@ def shard(config: Any, cfg: Settings) -> Policy:
     policy.to_empty(device=DEVICE).reset_rope()
 
     state_bytes = 16 * sum(p.numel() for p in policy.parameters()) / WORLD  # weights, gradients, two moments
-    room = (rollout.device_bytes() - state_bytes) / 2 if CUDA else 0.6e9  # a CPU gains little from more
-    room = room if cfg.activation_gb is None else cfg.activation_gb * 1e9
-    activations = 12 * config.hidden_size + 4 * config.intermediate_size  # what a block saves for a token, about
-    policy.kept_tokens = int(room / (config.num_hidden_layers * activations * config.dtype.itemsize))
+    default = (rollout.device_bytes() - state_bytes) / 2 if CUDA else 0.6e9  # a CPU gains little from more
+    activation_bytes = default if cfg.activation_gb is None else cfg.activation_gb * 1e9
+    per_token = 12 * config.hidden_size + 4 * config.intermediate_size  # the numbers that a block saves, about
+    policy.kept_tokens = int(activation_bytes / (config.num_hidden_layers * per_token * config.dtype.itemsize))
     return policy
 
 
@@ -357,7 +357,7 @@ def sample_round(
     with log.timing("sync"):
         sampler.sync(full_weights(policy, sampler.config.dtype))
     with log.timing("sample"):
-        problems = [(group.prompt, row.answer, str(group.position)) for group, row in zip(groups, rows, strict=True)]
+        problems = [Problem(g.prompt, row.answer, seed=str(g.position)) for g, row in zip(groups, rows, strict=True)]
         mine = [(i, each) for i, responses in sampler.sample(problems, state.G, cfg.temperature) for each in responses]
         sampler.engine.sleep()
     with log.timing("grade"):  # what is left of it: the checker worked while the engine sampled
@@ -365,13 +365,13 @@ def sample_round(
     with log.timing("wait"):
         graded = gather_lists(graded)
 
-    for i, sampled, verdict, bonus in graded:
-        if not reward.low <= exact(bonus) <= reward.high:  # D_max and the filter would be wrong
-            sys.exit(f"--reward {cfg.reward} gave {bonus}, outside its stated range of {reward.low} to {reward.high}.")
+    for i, sampled, verdict, auxiliary in graded:
+        if not reward.low <= exact(auxiliary) <= reward.high:  # D_max and the filter would be wrong
+            sys.exit(f"--reward {cfg.reward} gave {auxiliary}, outside its range of {reward.low} to {reward.high}.")
         groups[i].responses.append(sampled.tokens)
         groups[i].logps.append(sampled.logps)
         groups[i].core.append(core_reward(bool(verdict)))
-        groups[i].rewards.append(exact(groups[i].core[-1] + bonus))  # Eq. 11
+        groups[i].rewards.append(exact(groups[i].core[-1] + auxiliary))  # Eq. 11
     for group in groups:
         group.M, group.D = mastery(group.core, cfg), dispersion(group.rewards)  # Eq. 1
     with log.timing("check"):
@@ -394,7 +394,7 @@ def check_engine(policy: Policy, groups: list[Group], cfg: Settings) -> float:
     for (group, j), logps in zip(chosen, rescore(policy, sequences, cfg.token_budget), strict=True):
         gaps += (abs(ours - theirs) for ours, theirs in zip(logps, group.logps[j], strict=True))
         if cfg.ratio == "sequence":
-            group.logps[j] = logps
+            group.logps[j] = logps  # Eq. 14's denominator
     if not math.isfinite(gap := fmean(gaps)):
         sys.exit("The model's log-probs are not finite: the run has diverged. Try a lower --lr.")
     if gap > MAX_GAP:
@@ -452,19 +452,21 @@ def train(cfg: Settings, method: Method = sls, needs_demos: bool = False) -> Non
         log.filtered()
         if state.step == cfg.steps or state.prompts == total:
             break
-        if folder.overdue():  # the filter can drop round after round, with no step in between
+        if groups and folder.overdue():  # the filter can drop round after round, with no step in between
             save()
         groups = sample_round(policy, sampler, rows.round(state.prompts, cfg.rollout_batch), state, cfg, log)
 
-    if state.closed_at != [state.step, state.prompts]:
+    if state.closed_at != [state.step, state.prompts]:  # a finished run that is launched again has nothing to save
         if watching and state.step % cfg.eval_every:
             log.amend(evaluate())
         state.closed_at = [state.step, state.prompts]
         save()
     log.close()
     if benchmarks:
-        version = f"{gather(folder.config['run_id'])[0]} step {state.step}"
+        version = f"{rollout.gather(folder.config['run_id'])[0]} step {state.step}"
         evaluation.evaluate(sampler, weights(), version, benchmarks, evaluation.TEMPERATURE, folder.path / "benchmarks")
+    if state.round_metrics.get("core_reward") == CORE_MIN:
+        say(f"No rollout of the last round was correct. {folder.path / 'rollouts.jsonl'} has a few to read.")
     more = " Raise --steps to go on." if state.prompts < total or state.queue else ""
     say(f"The run is finished after {state.step:,} steps, and its model is in {folder.path / 'model'}.{more}")
     checker.close()

@@ -7,12 +7,12 @@ Each timing is a process of its own, and is kept in --out: run the command again
 """
 
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -98,7 +98,7 @@ def take_timing(bench: Settings, name: str, side: str, repeat: int) -> dict[str,
     work, scratch = WORKLOADS[name], Path(bench.out) / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    source = data.prepare(bench.data, data.Columns(), data.Recipe("base"), None, Checker(), Counter())
+    source = data.prepare(bench.data, data.Columns(), data.Recipe("base"), None, Checker(), data.Notes())
     pool = [next(source) for _ in range((repeat + 2) * work.prompts + work.padding)]
     rows = []
     for i, row in enumerate(pool[: len(pool) - work.padding]):
@@ -110,7 +110,7 @@ def take_timing(bench: Settings, name: str, side: str, repeat: int) -> dict[str,
     sizes = dict(batch_size=work.prompts, rollout_batch=work.prompts, group_size=work.G)
     files = dict(data=[f"{scratch}/warm_up.jsonl", f"{scratch}/timed.jsonl"], mix="curriculum", out=f"{scratch}/run")
     rest = dict(max_new_tokens=work.max_new_tokens, alpha=work.alpha, seed=repeat, engine=bench.engine)
-    cfg = sls.configure({"model": str(model_of(bench, work)), **sizes, **files, **rest})
+    cfg = sls.configure({"model": str(model_of(bench, work)), "save_minutes": math.inf, **sizes, **files, **rest})
     if side == "ours":
         result = time_evaluation(cfg, rows) if "generate" in work.peers else time_training(cfg, warm_up, rows)
     else:

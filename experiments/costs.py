@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -54,7 +53,7 @@ def write(path: Path, records: Iterable[Any]) -> Path:
 
 
 def sample_rows(cfg: Settings) -> list[data.Row]:
-    return list(data.prepare(cfg.data, data.Columns(), data.Recipe("base"), None, Checker(), Counter()))
+    return list(data.prepare(cfg.data, data.Columns(), data.Recipe("base"), None, Checker(), data.Notes()))
 
 
 def long_sequences(cfg: Settings, out: Path) -> None:

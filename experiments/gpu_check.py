@@ -116,13 +116,13 @@ def check_resuming(policy: Any, optimizer: Any, cfg: sls.Settings) -> None:
 
 def check_engine(policy: Any, sampler: rollout.Sampler, cfg: sls.Settings) -> None:
     """Twice, with a large update and a sleep in between, so that stale weights or a stale cache would show."""
-    problems = [(sampler.chat.prompt_ids(f"{i} + {i} " * 8), "0", str(i)) for i in range(16 * WORLD)]
+    problems = [rollout.Problem(sampler.chat.prompt_ids(f"{i} + {i} " * 8), "0", str(i)) for i in range(16 * WORLD)]
     for attempt in ("first", "second"):
         for name, p in policy.named_parameters():
             p.detach().mul_(-1 if name.endswith(("v_proj.weight", "down_proj.weight")) else 1)
         sampler.sync(sls.full_weights(policy, sampler.config.dtype))
         start = time.perf_counter()
-        mine = [(problems[i][0], r.rollout) for i, responses in sampler.sample(problems, 4, 1.0) for r in responses]
+        mine = [(problems[i].prompt, r.rollout) for i, group in sampler.sample(problems, 4, 1.0) for r in group]
         rate = sum(len(sampled.tokens) for _, sampled in mine) / (time.perf_counter() - start)
         sampler.engine.sleep()
         some = rollout.gather_lists(mine[:4])

@@ -13,6 +13,7 @@ docs/rlgssl.md says which choices are ours. Axes: N images, C classes.
 """
 
 import copy
+import importlib.util
 import math
 import sys
 from collections.abc import Iterator
@@ -194,7 +195,9 @@ Images = tuple[Tensor, Tensor]  # [N, channels, height, width] and [N] classes
 def load_images(cfg: Settings) -> list[Images]:
     """The training set and the test set, standardised by the training set's channels."""
     source = SOURCES[cfg.dataset]
-    with or_exit(f"{cfg.data or cfg.dataset} cannot be loaded as {cfg.dataset}, which takes scikit-learn and pillow"):
+    if not importlib.util.find_spec("sklearn" if cfg.dataset == "digits" else "PIL"):
+        sys.exit(f"--dataset {cfg.dataset} needs `pip install scikit-learn pillow`.")
+    with or_exit(f"{cfg.data or cfg.dataset} cannot be loaded as {cfg.dataset}"):
         if cfg.dataset == "digits":
             from sklearn.datasets import load_digits
 

@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -28,6 +27,8 @@ SAME = [
     (r"\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}"), (r"\mathbf{42}", "42"),
     (r"\boxed{7}", "7"), ("52_{8}", "52_8"), (r"\text{no solution}", "No solution"), (r"2 \pi r", r"2r\pi"),
     (r"\text{(B) Vitamin D}", "B"), (r"\text{(B) not enough information}", "B"), (r"4:30 \text{ PM}", "04:30"),
+    (r"5\text{ m}", "5 m"), ("5 liters", "5 L"), ("5", "5 ml"), ("12", "£12"), (r"\text{€}12.50", "12.5"),
+    ("1.5", "1 1/2"), (r"-2\frac{3}{4}", "-2 3/4"), ("3/2", "1 1/2 cups"),
 ]  # fmt: skip
 DIFFERENT = [
     ("3", r"3\sqrt{2}"), ("2ab", "2bc"), ("5", "5m"), ("2", "2h"), ("4", "4 s"), ("(2,1)", "(1,2)"), ("[1,2]", "[1,2)"),
@@ -40,7 +41,7 @@ DIFFERENT = [
     ("seat", r"\text{east}"), ("Matra", "Marta"), ("on", "no"), ("200,100", "100,200"), ("52_9", "52_8"),
     ("1, 2", "1, 2, 3"), ("x > 7", "7"), (r"\pm 3", "3"), (r"x \neq 7", "7"), (r"7 \text{ (or eight)}", "7"),
     (r"3\text{ AM}", r"3\text{ PM}"), ("2", "2 sin x"), ("2:15", "4:30"), ("(A) is wrong", "A"), ("A. or D", "A"),
-    (r"3 \text{ Million}", "3"),
+    (r"3 \text{ Million}", "3"), (r"5\text{ cm}", "5 m"), (r"2\text{ cm}", "2 n"), ("11/2", "1 1/2"), ("5 oz", "5 lb"),
 ]  # fmt: skip
 
 
@@ -113,6 +114,6 @@ def test_agreement_with_published_labels(checker):
     ["aime24", "aime25", "amc23", "amc83", "math500", "minerva", "olympiadbench", "gsm8k_test", "mmlu_pro_test_sample"],
 )
 def test_every_gold_answer_is_accepted_without_the_short_cut(checker, name):
-    rows = data.read_rows(str(SHARED / "data" / f"{name}.jsonl"), "test", data.Columns(), Counter())
+    rows = data.read_rows(str(SHARED / "data" / f"{name}.jsonl"), "test", data.Columns(), data.Notes())
     golds = {row.answer for row, _ in rows}
     assert [gold for gold in golds if not checker._ask(last_box(f"\\boxed{{{gold}}}"), gold)] == []

@@ -1,6 +1,5 @@
 import json
 import re
-from collections import Counter
 
 import fake_hub
 import pyarrow.parquet
@@ -10,7 +9,7 @@ from helpers import SHARED, launch, needs_shared, read_lines, train, write_lines
 
 import data
 from data import Chat, Columns, Recipe
-from rewards import REWARDS, last_box
+from rewards import REWARDS, TYPE_PROMPT, Reward, last_box
 
 TYPED = ["007", "NA", "1e3", "1/2", "2024-01-02", "1.50", "null", "a\u2028b"]
 ROWS = [{"problem": f'Say "{value}", then; stop', "answer": value} for value in TYPED]
@@ -19,7 +18,7 @@ ROWS = [{"problem": f'Say "{value}", then; stop', "answer": value} for value in 
 @pytest.fixture
 def prepared(checker):
     def prepare(source, reward="base", columns=None, chat=None, **recipe):
-        notes = Counter()
+        notes = data.Notes()
         rows = data.prepare(str(source), columns or Columns(), Recipe(reward, **recipe), chat, checker, notes)
         return list(rows), notes
 
@@ -158,11 +157,22 @@ def test_every_row_is_used_or_counted(tmp_path, prepared):
         {"problem": "x" * 60, "answer": "1"},
         {"problem": "no answer"},
         {"problem": " ", "answer": "1"},
+        {"problem": "wrong in words", "answer": "1", "solution": "So the answer is 2."},
+        {"problem": "right in words", "answer": "1", "solution": "Answer: 1.0"},
     ]
     chat = Chat(data.builtin_tokenizer(), "base")
     rows, notes = prepared(write_lines(tmp_path / "a.jsonl", records), chat=chat, context=100, max_new_tokens=50)
-    assert [bool(row.solution) for row in rows] == [True, False, False, False]
-    assert notes.pop("usable") == 4 and list(notes.values()) == [1] * 6
+    assert [bool(row.solution) for row in rows] == [True, False, False, False, False, True]
+    assert notes.pop("usable") == 6 and list(notes.values()) == [1] * 7
+    assert "1 left out: no answer (see a.jsonl:6)" in str(notes)
+
+
+def test_only_a_reward_that_rewrites_solutions_wants_them_to_earn_all_of_it(tmp_path, prepared, monkeypatch):
+    file = write_lines(tmp_path / "a.jsonl", [{"problem": "p", "solution": "\\boxed{1}"}])
+    graded = Reward("", lambda response, label: -len(response) / 1000, low=-1.0, high=0.0)
+    for reward, solution in ((graded, "\\boxed{1}"), (graded._replace(demonstrate=lambda text, label: text), "")):
+        monkeypatch.setitem(REWARDS, "short", reward)
+        assert [row.solution for row in prepared(file, "short")[0]] == [solution]
 
 
 @pytest.mark.parametrize("name", REWARDS)
@@ -286,7 +296,7 @@ def test_a_tokenizer_with_no_template_gets_a_plain_one():
     tokenizer = data.builtin_tokenizer()
     tokenizer.chat_template = None
     chat = Chat(tokenizer, "type")
-    assert tokenizer.decode(chat.prompt_ids("p")) == f"System: {chat.system_prompt}\n\nUser: p\n\nAssistant:\n"
+    assert tokenizer.decode(chat.prompt_ids("p")) == f"System: {TYPE_PROMPT}\n\nUser: p\n\nAssistant:\n"
 
 
 @needs_shared

@@ -17,7 +17,7 @@ def test_pass_at_k_is_the_mean_over_all_draws():
         assert evaluation.pass_at(k, 7, 2) == pytest.approx(fmean(map(any, itertools.combinations(verdicts, k))))
 
 
-def test_saved_responses_are_graded_in_order_with_worked_scores(tmp_path):
+def test_saved_responses_are_graded_in_order_with_worked_scores(tmp_path, capsys):
     tagged = "<think>a</think><answer>\\boxed{0.5}</answer>"
     rows = [("a", tagged), ("b", "\\boxed{2}"), ("a", "1/2"), ("b", ""), ("c", "\\boxed{1/2}"), ("c", tagged)]
     file = write_lines(tmp_path / "saved.jsonl", [{"Problem": p, "Response": r, "Answer": 0.5} for p, r in rows])
@@ -26,6 +26,9 @@ def test_saved_responses_are_graded_in_order_with_worked_scores(tmp_path):
     assert (scores["accuracy"], scores["k"], scores["format"]) == (0.5, 2, pytest.approx(1 / 3))
     assert scores["stderr"] == pytest.approx(0.5 / 3**0.5)
     assert scores["pass_at"] == {"1": 0.5, "2": pytest.approx(2 / 3)}
+    headings, row = capsys.readouterr().out.splitlines()[:2]
+    assert headings.endswith("avg@k  std err   pass@k   no box  cut off   format     type   killed")
+    assert row.split() == ["saved", "3", "2", "50.0%", "28.9%", "66.7%", "33.3%", "-", "33.3%", "-", "0"]
 
 
 def test_a_list_holds_a_problems_responses(tmp_path):
@@ -72,6 +75,15 @@ def test_someone_elses_results_are_not_overwritten(tmp_path):
     with pytest.raises(SystemExit, match="not ours"):
         evaluate(tmp_path, responses="any.jsonl")
     assert (tmp_path / "results.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("model", "message"), [("run", "Its model is .*run/model"), ("run/model", "no folder here")])
+def test_a_wrong_model_path_is_named_and_leaves_no_folder_behind(tmp_path, model, message):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "metrics.jsonl").touch()
+    with pytest.raises(SystemExit, match=message):
+        evaluate(tmp_path / "out", model=tmp_path / model)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_mistyped_answer_column_is_not_replaced_by_the_solutions_box(tmp_path):

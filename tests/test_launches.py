@@ -124,13 +124,14 @@ def test_sigkill_at_random_moments_changes_nothing(tmp_path, coin, ranks, kills)
     [(1, signal.SIGINT, "top"), (2, signal.SIGTERM, "top"), (2, signal.SIGKILL, "top"), (2, signal.SIGKILL, "rank 1")],
 )
 def test_a_signal_or_a_dead_rank_ends_every_process(tmp_path, coin, ranks, number, victim):
-    process = start(coin | dict(out=tmp_path, epochs=10_000), ranks)
+    process = start(coin | dict(out=tmp_path, epochs=10_000, save_every=ranks - 1), ranks)
     wait_for(lambda: steps_done(tmp_path) > 1)
     os.kill(process.pid if victim == "top" else min(processes(tmp_path, b"\0RANK=1\0")), number)
     printed = process.communicate(timeout=25)[1]
     wait_for(lambda: not processes(tmp_path), 10)
     assert process.returncode != 0
-    assert number == signal.SIGKILL or "same command again to resume" in printed
+    advice = "same command again to resume from " + ("the start" if ranks == 1 else "step ")
+    assert number == signal.SIGKILL or advice in printed
 
 
 @slow

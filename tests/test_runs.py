@@ -108,6 +108,14 @@ def test_the_timer_saves_early_at_first_and_then_every_20_minutes(tmp_path, coin
     assert saves == [6, 17, 38, 79, 120, 125]  # the first step after 2.5, 5, 10, 20 and 20 minutes, and the last
 
 
+def test_a_slow_start_saves_nothing_so_settings_can_change_after_a_failed_first_step(tmp_path, coin, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(sls, "update", Mock(side_effect=MemoryError))
+        train(tmp_path, coin, save_minutes=0)
+    gc.collect()  # the failed run's lock
+    assert steps_done(train(tmp_path, coin, max_new_tokens=4, steps=1)) == 1
+
+
 def test_a_run_stopped_before_its_first_save_says_that_it_starts_again(tmp_path, coin, whole, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(run_folder, "save_model", Mock(side_effect=KeyboardInterrupt))
@@ -131,6 +139,12 @@ def test_eval_uses_the_system_prompt_that_the_model_was_trained_with(tmp_path, c
     assert results["settings"]["reward"] == "type"
     assert read_lines(run / "metrics.jsonl")[0]["clipped"] == 0  # rho's base came from the trainer
     assert transformers.AutoModelForCausalLM.from_pretrained(run / "model").dtype == torch.bfloat16
+
+
+def test_a_run_that_ends_with_no_correct_rollout_says_so(tmp_path, coin, capsys):
+    for name, model in (("some", coin["model"]), ("none", "tiny")):
+        train(tmp_path / name, coin, model=model, steps=1)
+        assert ("No rollout" in capsys.readouterr().out) == (name == "none")
 
 
 def test_a_run_in_which_every_prompt_is_filtered_ends(tmp_path, coin, monkeypatch):
@@ -189,6 +203,7 @@ def test_a_folder_is_never_mixed_or_overwritten(tmp_path, coin, monkeypatch):
 
 def test_a_run_whose_checkpoint_was_deleted_is_not_started_again(tmp_path, coin):
     shutil.rmtree(train(tmp_path, coin, steps=1) / "checkpoint")
+    shutil.rmtree(tmp_path / "model")  # the logs alone are worth keeping
     for _ in ("deleted", "emptied"):
         with pytest.raises(SystemExit, match="no checkpoint"):
             train(tmp_path, coin)
