@@ -112,8 +112,10 @@ def hub_builder(source: str) -> Any:
     import datasets
 
     config = config or ("main" if name == "openai/gsm8k" else "")
+    # datasets knows a local folder by its name and its README, and would go on serving rows that have been replaced.
+    cache = str(cache_folder() / digest([Path(name)])) if Path(name).is_dir() else None
     with or_exit(f"{source} is not a local file, and cannot be loaded as a data set"):
-        return datasets.load_dataset_builder(name, config or None, revision=REVISIONS.get(name))
+        return datasets.load_dataset_builder(name, config or None, revision=REVISIONS.get(name), cache_dir=cache)
 
 
 def dataset_parts(source: str, split: str) -> list[Any]:

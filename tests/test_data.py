@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import fake_hub
 import pyarrow.parquet
@@ -61,6 +62,13 @@ def test_parquet_saved_folders_and_hub_ids_keep_every_value(tmp_path, prepared, 
         fake_hub.repository(tmp_path, f"me/in-{suffix}", "default", {"train": ROWS, "test": ROWS[:1]}, suffix)
     for source in ("a.parquet", "saved", "splits", "me/in-csv", "me/in-jsonl", "me/in-parquet:default:train"):
         assert [row.answer for row in prepared(source)[0]] == TYPED
+
+
+def test_a_folder_laid_out_like_a_hub_set_is_read_again_after_it_changes(tmp_path, prepared):
+    for rows in (ROWS, ROWS[:2]):
+        shutil.rmtree(tmp_path / "me", ignore_errors=True)
+        fake_hub.repository(tmp_path, "me/edited", "default", {"train": rows})
+        assert len(prepared(tmp_path / "me" / "edited")[0]) == len(rows)
 
 
 @pytest.mark.parametrize(
