@@ -13,11 +13,12 @@ import signal
 import subprocess
 import sys
 import threading
+import unicodedata
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # ---- Rewards ---------------------------------------------------------------------------------------------
 
@@ -117,6 +118,7 @@ REWARDS = {
 
 TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}"
 GROUPED = r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"  # 1,000 is a number, unless the other side is a list
+DECIMAL_COMMA = r"-?\d+(\.\d{3})*,(?!0$)\d+"  # a gold 1,5 is 1.5 to an answer that is one number
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "dozen": 12}
 NOT_UNITS = (  # words that change or deny the number before them, and letters that are no unit's symbol
     r"(?i:\b(or|and|not|no|is|are|was|if|but|than|least|most|more|less|fewer|plus|minus|over|unless|except"
@@ -156,19 +158,28 @@ def is_word(text: str) -> bool:
 
 def tidy(answer: str) -> str:
     """Removes the notation that has no bearing on an answer's value."""
-    for pattern, replacement in (
+
+    def plain(characters: re.Match[str]) -> str:
+        return unicodedata.normalize("NFKC", characters[0]).replace("\u2044", "/")
+
+    rules: list[tuple[str, Any]] = [
+        ("[\uff01-\uff5e]", plain),  # full-width digits
+        ("[¼-¾⅐-⅞]", lambda fraction: f" {plain(fraction)}"),
+        ("[⁻⁰¹²³⁴-⁹]+", lambda power: f"^{{{plain(power)}}}"),
+        (r"√(\d+)", r"\\sqrt{\1}"),
+        ("[\u2212\u2013]", "-"),
         (r"\\text\s*\{\s*[£€¥]\s*\}|[£€¥]|\\pounds|\\euro", ""),
         (r"\\?\$|\\[()]|\\(left|right)(\.|(?![a-z]))|\\displaystyle|\\boxed", ""),
         (r"(?<=\d)(\{,\}|,\\!\s*|\\[, ])(?=\d{3}(?!\d))", ""),  # thousands marks
+        (r"^-?\d{1,3}(\s\d{3})+(?![\d/])", lambda number: "".join(number[0].split())),  # 1 000
         (r"(?<!\\)\\([,;:! ]|q?quad)|~|\s+", " "),
         (r"\^\s*(\\circ|\{\s*\\circ\s*\})|°|\\degree", ""),
         (r"\\text\s*\{\s*(percent|\\?%)\s*\}|\bpercent\b|\\?%", r"\\%"),
-        ("\u2212", "-"),
-    ):
+        (r"^ *(-?)(\d+) +(\d+)/(\d+)\b", lambda m: f"{m[1]}{int(m[2]) * int(m[4]) + int(m[3])}/{m[4]}"),  # 1 1/2
+    ]
+    for pattern, replacement in rules:
         answer = re.sub(pattern, replacement, answer)
     answer = answer.strip().removesuffix(".").strip()
-    mixed_number = r"^(-?)(\d+) (\d+)/(\d+)(?= |\\text|$)"  # 1 1/2, as spreadsheets write it
-    answer = re.sub(mixed_number, lambda m: f"{m[1]}{int(m[2]) * int(m[4]) + int(m[3])}/{m[4]}", answer)
     whole = re.fullmatch(TEXT, answer)
     return whole[1].strip() if whole and re.search(r"\d", whole[1]) else answer
 
@@ -178,7 +189,7 @@ def split_unit(answer: str, one_letter: bool = False) -> tuple[str, str]:
     for word, scale in SCALES.items():
         answer = re.sub(rf"(?i)(?<=\d)\s*(\\text\s*\{{\s*)?{word}\b", rf"\\times {scale} \1", answer)
     match = re.fullmatch(rf"(.*?\S)\s*((?:{TEXT}(?:\^\{{?-?\d\}}?)?(?:\s|/|\\cdot)*)+)", answer)  # 5 \text{ cm}^2
-    bare = re.fullmatch(r"([-\d.,/]+) +(([a-zA-Z]+)[a-zA-Z /]*(\^\d)?)", answer)  # 5 apples
+    bare = re.fullmatch(r"([-\d.,/]+) +(([a-zA-Z]+)[a-zA-Z /]*(\^\{?\d\}?)?)", answer)  # 5 apples
     if bare and (one_letter or len(bare[3]) > 1) and (is_word(bare[3]) or unit_number(bare[3]) is not None):
         match = bare
     if match:
@@ -225,6 +236,8 @@ def same_answer(answer: str, gold: str) -> bool:
     bases = [re.fullmatch(r"\w+_\{?(\d+)\}?", side) for side in (answer, gold)]
     if bases[0] and bases[1] and bases[0][1] != bases[1][1]:  # math-verify reads 52_8 as 52
         return False
+    if re.fullmatch(r"[-\d./]+", answer) and re.fullmatch(DECIMAL_COMMA, gold) and not re.fullmatch(GROUPED, gold):
+        gold = gold.replace(".", "").replace(",", ".")
     if "," in answer and "," in gold and sum(bool(re.fullmatch(GROUPED, x)) for x in (answer, gold)) == 1:
         answer, gold = answer.replace(",", ", "), gold.replace(",", ", ")  # 100,200 against 200, 100 is a list
     if ("%" in answer) != ("%" in gold) and same_value(answer.replace("\\%", ""), gold.replace("\\%", "")):

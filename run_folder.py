@@ -297,9 +297,17 @@ class RunFolder:
             sys.exit(f"The source has changed since {self.path} was saved. Choose another --out, or --resume_anyway.")
         new["run_id"] = old["run_id"]
 
+    def inputs_changed(self) -> bool:
+        """Since the run began. Its id is that moment."""
+        paths = [Path(name) for name in (self.cfg.model, *self.cfg.data)]
+        times = [each.stat().st_mtime_ns for path in paths if path.exists() for each in (path, *path.rglob("*"))]
+        return self.old["data"] != self.cfg.data or max(times, default=0) > int(self.old["run_id"], 16)
+
     def begin(self, data_hash: str) -> None:
         if self.old.get("data_hash", data_hash) != data_hash:
-            sys.exit(f"{self.path} holds another run: its --data or its tokenizer differs. Choose another --out.")
+            if self.old["source_hash"] == self.config["source_hash"] or self.inputs_changed():
+                sys.exit(f"{self.path} holds another run: its --data or its tokenizer differs. Choose another --out.")
+            say("The changed source prepares other rows from the same --data. The run goes on with those.")
         if RANK == 0:
             write(self.path / "config.json", json.dumps(self.config | {"data_hash": data_hash}, indent=2))
             self.checkpoint.mkdir(exist_ok=True)

@@ -201,6 +201,23 @@ def test_a_folder_is_never_mixed_or_overwritten(tmp_path, coin, monkeypatch):
     assert len(read_lines(train(run, coin, resume_anyway=True, steps=3, token_budget=9) / "metrics.jsonl")) == 3
 
 
+def test_resume_anyway_accepts_rows_that_the_new_source_prepares_differently_but_no_edited_file(tmp_path, coin):
+    rows = write_lines(tmp_path / "rows.jsonl", read_lines(coin["data"]))
+    run = train(tmp_path / "run", coin, data=rows, steps=1)
+
+    def resume(steps, **old):
+        (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | old))
+        gc.collect()  # a refused run's lock
+        return steps_done(train(run, coin, data=rows, steps=steps, resume_anyway=True))
+
+    assert resume(2, source_hash="older", data_hash="other") == 2
+    with pytest.raises(SystemExit, match="--data"):
+        resume(3, data_hash="other")
+    write_lines(rows, read_lines(rows)[::-1])
+    with pytest.raises(SystemExit, match="--data"):
+        resume(3, source_hash="older")
+
+
 def test_a_run_whose_checkpoint_was_deleted_is_not_started_again(tmp_path, coin):
     shutil.rmtree(train(tmp_path, coin, steps=1) / "checkpoint")
     shutil.rmtree(tmp_path / "model")  # the logs alone are worth keeping
