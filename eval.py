@@ -99,9 +99,9 @@ def load_benchmarks(specs: list[str], cfg: Shared, chat: Chat) -> list[Benchmark
                 raise
             say(f"Skipping gpqa. {stop.code}\n{GPQA_ACCESS}")
             continue
-        for row in rows:
-            may_overflow = chat.overhead + len(row.problem.encode()) >= cfg.context  # a token is at least a byte
-            if may_overflow and len(chat.prompt_ids(row.problem)) >= cfg.context:
+        recipe = data.Recipe("base", cfg.context, max_new_tokens=1)
+        for row, fit in zip(rows, data.fits([(row.problem, "") for row in rows], recipe, chat), strict=True):
+            if not fit:
                 sys.exit(f"{row.id}: the problem is longer than the context of {cfg.context} tokens. See --context.")
         if notes:
             say(f"{name}: {notes}")

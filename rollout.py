@@ -121,9 +121,9 @@ def open_model(name: str, reward: str | None, cfg: Shared) -> tuple[Any, Chat]:
     if cfg.dtype == "auto":
         cfg.dtype = "bfloat16" if CUDA else "float32"
 
-    if Path(name, "metrics.jsonl").exists():
-        sys.exit(f"--model {name} is a run's folder. Its model is {Path(name, 'model')}, from the first save on.")
     fault = "is not a model's folder" if Path(name).exists() else "is no folder here, and cannot be loaded from the Hub"
+    if Path(name, "metrics.jsonl").exists():
+        fault = f"looks like a run's folder. Its model is {Path(name, 'model')}, from the first save on"
     with or_exit(f"--model {name} {fault}"):
         if name == "tiny":
             tokenizer = builtin_tokenizer()

@@ -147,7 +147,7 @@ def luffy(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps
     for batch in batches(groups, state, cfg, last):
         terms, NL = [], sum(state.G + bool(group.demo) for group in batch) * cfg.max_new_tokens
         for group in batch:
-            A = centred(group.rewards + [REWARDS[cfg.reward].R_max] * bool(group.demo))  # a demonstration earns R_max
+            A = centred(group.rewards + [REWARDS[cfg.reward].R_max] * bool(group.demo))  # a demo counts as R_max
             terms += token_sum(group, A[: state.G], NL, unclipped(cfg))
             terms += demo_term(group, A[-1] / NL, lambda logp: -logp.exp() / (logp.exp() + 0.1))
         yield batch, terms

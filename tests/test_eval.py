@@ -86,6 +86,16 @@ def test_a_wrong_model_path_is_named_and_leaves_no_folder_behind(tmp_path, model
     assert not (tmp_path / "out").exists()
 
 
+def test_a_model_may_have_a_log_beside_it_and_a_problem_must_leave_room_for_a_token(tmp_path, coin):
+    model = shutil.copytree(coin["model"], tmp_path / "model")
+    (model / "metrics.jsonl").touch()
+    rows = write_lines(tmp_path / "rows.jsonl", [{"problem": "x" * 30, "answer": "1"}])
+    length = len(data.Chat(transformers.AutoTokenizer.from_pretrained(model), "base").prompt_ids("x" * 30))
+    assert evaluate(tmp_path / "out", model=model, bench=rows, context=length + 1)["benchmarks"]["rows"]["tokens"] == 1
+    with pytest.raises(SystemExit, match="rows.jsonl:1: .*--context"):
+        evaluate(tmp_path / "out", model=model, bench=rows, context=length)
+
+
 def test_a_mistyped_answer_column_is_not_replaced_by_the_solutions_box(tmp_path):
     rows = write_lines(tmp_path / "rows.jsonl", [{"problem": "a", "gold": "1", "solution": r"\boxed{2}"}])
     with pytest.raises(SystemExit, match="--answer_column"):
