@@ -23,7 +23,7 @@ test-vllm:
 	$(INSTALLED) -m pytest -q -m vllm tests/test_vllm.py
 
 gpu-check:
-	$(INSTALLED) -m torch.distributed.run --standalone --nproc_per_node=gpu -m experiments.gpu_check
+	$(INSTALLED) -m torch.distributed.run --standalone --nproc_per_node=gpu -m experiments.bench.gpu_check
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

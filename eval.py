@@ -11,21 +11,27 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm import tqdm
 
 import data
-import rewards
-import rollout
-from data import Chat, Columns, Row
-from rewards import REWARDS, Checker, format_reward, last_box, type_reward
-from rollout import DEVICE, RANK, WORLD, Policy, Problem, Sampler, Shared, Weights, gather, gather_lists
-from run_folder import json_lines, lock, model_reader, parse_flags, run_command, say, write
+from rewards import REWARDS, format_reward, type_reward
+from rollout import Problem, Sampler, Shared, open_model
+from run_folder import claim, parse_flags, run_command
+from support.answers import last_box
+from support.chat import Chat
+from support.console import RANK, WORLD, say
+from support.engine import Weights
+from support.files import Json, digest, json_lines, read_lines, source_hash, write
+from support.layouts import Columns, Notes, Row, read_rows, split_answer, text
+from support.model import stored_version, stored_weights
+from support.ranks import barrier, gather, gather_lists, start_ranks
+from support.sources import records
+from support.workers import Checker
 
 BENCHMARKS = {
     "aime24": "HuggingFaceH4/aime_2024:default:train",
@@ -57,7 +63,11 @@ class Settings(Shared):
     k: int | None = None  # responses per problem: 32 for AIME and AMC, 1 for the rest
     temperature: float = TEMPERATURE  # 0 is greedy
     limit: int | None = None  # score only this many problems of each benchmark, drawn at random
-    engine_memory: float = 0.8  # there is no trainer to leave room for
+    max_new_tokens: int = 0  # a response's limit; 0 is the paper's 8,192, or half of the context if that is less
+    context: int = 0  # in tokens; 0 is the model's own, and 16,384 for Qwen2.5-Math (Appendix A)
+    rope_theta: float = 0  # 0 is the model's own, and 40,000 for Qwen2.5-Math
+    seed: int = 0  # decides every sample, and the order of a question's options
+    engine_memory: float = 0.8  # the share of a device's memory that the engine may take
 
 
 class Benchmark(NamedTuple):
@@ -91,9 +101,9 @@ def load_benchmarks(specs: list[str], cfg: Shared, chat: Chat) -> list[Benchmark
         if source.isidentifier() and not Path(source).exists():
             sys.exit(f"--bench {source} is neither a file nor one of {', '.join(BENCHMARKS)}.")
         ours = source in BENCHMARKS.values() or source.startswith("builtin:")  # the column flags are for users' files
-        notes, names = data.Notes(), Columns() if ours else cfg
+        notes, names = Notes(), Columns() if ours else cfg
         try:
-            rows = [row for row, _ in data.read_rows(source, "test", names, notes, cfg.seed)]
+            rows = [row for row, _ in read_rows(source, "test", names, notes, cfg.seed)]
         except SystemExit as stop:
             if source != BENCHMARKS["gpqa"]:
                 raise
@@ -109,7 +119,7 @@ def load_benchmarks(specs: list[str], cfg: Shared, chat: Chat) -> list[Benchmark
     return list(benchmarks.values())
 
 
-def graded_line(problem: int, row: Row, response: str, verdict: bool | None) -> dict[str, Any]:
+def graded_line(problem: int, row: Row, response: str, verdict: bool | None) -> Json:
     return {
         "problem": problem,
         "id": row.id,
@@ -123,9 +133,9 @@ def graded_line(problem: int, row: Row, response: str, verdict: bool | None) -> 
     }
 
 
-def run_benchmark(sampler: Sampler, bench: Benchmark, temperature: float) -> list[dict[str, Any]]:
+def run_benchmark(sampler: Sampler, bench: Benchmark, temperature: float) -> list[Json]:
     """A graded line per response, in the order of the problems. The engine must be awake."""
-    chat = sampler.chat
+    chat = sampler.model.chat
     problems = [Problem(chat.prompt_ids(r.problem), r.answer, f"{i} {r.problem}") for i, r in enumerate(bench.rows)]
     samples = sampler.sample(problems, bench.k, temperature)
     bar = tqdm(samples, bench.name, math.ceil(len(problems) / WORLD), leave=False, disable=RANK > 0, delay=5)
@@ -147,9 +157,9 @@ def standard_error(values: list[float]) -> float | None:
     return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
 
 
-def scores(lines: list[dict[str, Any]]) -> dict[str, Any]:
+def scores(lines: list[Json]) -> Json:
     """Every score runs from 0 to 1. Standard errors are over problems."""
-    problems: dict[int, list[dict[str, Any]]] = {}
+    problems: dict[int, list[Json]] = {}
     for line in lines:
         problems.setdefault(line["problem"], []).append(line)
     verdicts = [[line["correct"] for line in responses] for responses in problems.values()]
@@ -171,7 +181,7 @@ def scores(lines: list[dict[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def quick(sampler: Sampler, weights: Weights, benchmarks: list[Benchmark], limit: int) -> dict[str, Any]:
+def quick(sampler: Sampler, weights: Weights, benchmarks: list[Benchmark], limit: int) -> Json:
     """The metrics of an evaluation during training: a few problems of each benchmark, at one response each."""
     sampler.sync(weights)
     subsets = [bench.subset(limit) for bench in benchmarks]
@@ -196,12 +206,12 @@ def overlaps(benchmarks: list[Benchmark], training: Iterable[Row]) -> list[int]:
     return [sum(counts[each] for each in set(map(key, bench.rows))) for bench in benchmarks]
 
 
-def report(out: Path, graded: dict[str, list[dict[str, Any]]], settings: dict[str, Any]) -> None:
+def report(out: Path, graded: dict[str, list[Json]], settings: Json) -> None:
     """Writes results.json and graded.jsonl, and prints the table."""
     if RANK:
         return
     table = {name: scores(lines) for name, lines in graded.items()}
-    results: dict[str, Any] = {"settings": settings, "benchmarks": table}
+    results: Json = {"settings": settings, "benchmarks": table}
     if table.keys() >= set(IN_DISTRIBUTION):
         results["in_distribution_average"] = fmean(table[name]["accuracy"] for name in IN_DISTRIBUTION)
     (out / "scored").mkdir(exist_ok=True)  # it marks the folder as ours
@@ -227,11 +237,17 @@ def evaluate(
     """Runs the benchmarks that out/scored does not hold for this `version` of the weights, and reports them all."""
     cfg, graded, awake = sampler.cfg, {}, False
     settings = {name: getattr(cfg, name) for name in ("engine", "dtype", "rope_theta", "context", "max_new_tokens")}
-    settings |= {"seed": cfg.seed, "temperature": temperature, "reward": sampler.config.sls_reward, "weights": version}
-    source = [Path(str(module.__file__)) for module in (data, rewards, rollout)] + [Path(__file__)]
+    settings |= {
+        "seed": cfg.seed,
+        "temperature": temperature,
+        "reward": sampler.model.config.sls_reward,
+        "weights": version,
+    }
     (out / "scored").mkdir(parents=True, exist_ok=True)
     for bench in benchmarks:
-        key = data.digest([json.dumps([settings, bench.rows, bench.k]), sampler.chat.fingerprint(), *source])
+        key = digest(
+            [json.dumps([settings, bench.rows, bench.k]), sampler.model.chat.fingerprint(), source_hash(__file__)]
+        )
         path = out / "scored" / f"{key}.jsonl"
         if gather(path.exists())[0]:
             say(f"{bench.name} was already scored with these settings.")
@@ -242,41 +258,28 @@ def evaluate(
             lines, awake = run_benchmark(sampler, bench, temperature), True
             if RANK == 0:
                 write(path, json_lines(lines))
-        graded[bench.name] = [] if RANK else [json.loads(line) for line in path.read_text().splitlines()]
+        graded[bench.name] = [] if RANK else list(read_lines(path))
     report(out, graded, {"model": getattr(cfg, "model", None)} | settings)
-
-
-def stored_version(model: str) -> str:
-    files = [] if model == "tiny" else rollout.weight_files(model)
-    return data.digest(f"{file.resolve()} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in files)
-
-
-def stored_weights(model: str, config: Any, seed: int) -> Weights:
-    version, read = stored_version(model), model_reader(model, config, seed)
-    for name, p in Policy(config).named_parameters():
-        yield name, read(name, p.shape, 0, len(p)).to(DEVICE, config.dtype)
-    if stored_version(model) != version:  # we would score a mix of two saves
-        sys.exit(f"{model} was saved again while it was being read. Run this again.")
 
 
 def evaluate_stored(model: str, sampler: Sampler, benchmarks: list[Benchmark], temperature: float, out: Path) -> None:
     version = stored_version(model)
-    rollout.start_ranks(inputs=data.digest([json.dumps(benchmarks)]))
-    weights = stored_weights(model, sampler.config, sampler.cfg.seed)
+    start_ranks(inputs=digest([json.dumps(benchmarks)]))
+    weights = stored_weights(model, sampler.model.config, sampler.cfg.seed)
     evaluate(sampler, weights, gather(version)[0], benchmarks, temperature, out)
-    gather(None)  # no rank leaves while another still needs it
+    barrier()  # no rank leaves while another still needs it
 
 
-def grade_file(path: str, cfg: Settings, checker: Checker) -> list[dict[str, Any]]:
+def grade_file(path: str, cfg: Settings, checker: Checker) -> list[Json]:
     """A list of responses, or rows with the same problem, count as one problem's k responses."""
     column, pending = (cfg.solution_column or "response").lower(), []
-    problems: dict[Any, int] = {}
-    for n, record in data.records(path, "test", (column,)):
+    problems: dict[tuple[str, str], int] = {}
+    for n, record in records(path, "test", (column,)):
         try:
-            answer = data.split_answer(data.text(cfg.pick("answer", record), ", "))[0]
+            answer = split_answer(text(cfg.pick("answer", record), ", "))[0]
             if column not in record or not answer:
                 raise ValueError(f"it needs a {column} and an answer. See --solution_column and --answer_column.")
-            responses = list(map(data.text, record[column] if isinstance(record[column], list) else [record[column]]))
+            responses = list(map(text, record[column] if isinstance(record[column], list) else [record[column]]))
             row = Row(f"{Path(path).name}:{n}", str(cfg.pick("problem", record) or ""), answer, "", cfg.label(record))
         except ValueError as error:
             sys.exit(f"{path}: line {n}: {error}")
@@ -300,14 +303,14 @@ def main(argv: list[str] | None = None) -> None:
         if Path(cfg.responses).resolve() == (out / "graded.jsonl").resolve():
             sys.exit(f"--out {out} would overwrite --responses. Choose another folder.")
         graded = {Path(cfg.responses).stem: grade_file(cfg.responses, cfg, checker)}
-        with nullcontext() if RANK else lock(out):
+        with claim(out):
             report(out, graded, {"responses": cfg.responses})
-    elif cfg.model:
-        config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
-        benchmarks = load_benchmarks(cfg.bench or PAPER, cfg, chat)
+    elif name := cfg.model:
+        model, cfg = open_model(name, cfg.reward, cfg)
+        benchmarks = load_benchmarks(cfg.bench or PAPER, cfg, model.chat)
         benchmarks = [bench.subset(cfg.limit)._replace(k=cfg.k or bench.k) for bench in benchmarks]
-        with nullcontext() if RANK else lock(out):
-            evaluate_stored(cfg.model, Sampler(config, chat, checker, cfg), benchmarks, cfg.temperature, out)
+        with claim(out):
+            evaluate_stored(name, Sampler(model, checker, cfg), benchmarks, cfg.temperature, out)
     checker.close()
 
 

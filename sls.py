@@ -16,6 +16,7 @@ Where we depart from the paper (Yang et al., 2026; docs/method.md has the reason
 """
 
 import importlib.util
+import inspect
 import json
 import math
 import random
@@ -23,25 +24,34 @@ import re
 import statistics
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.utils import clip_grad_norm_
+from torch.optim import Optimizer
 
 import data
 import eval as evaluation
 import rollout
-import run_folder
-from rewards import CORE_MIN, REWARDS, Checker, core_reward, exact, normalised_core
-from rollout import CUDA, DEVICE, WORLD, Policy, Problem, Sampler, Sequence, Weights, gather_lists, on_device, whole
-from run_folder import Log, RunFolder, say
+from rewards import CORE_MIN, REWARDS, core_reward, exact, normalised_core
+from rollout import Problem, Sampler
+from run_folder import RunFolder, parse_flags, run_command
+from support.checkpoint import Checkpoint
+from support.console import WORLD, require, say
+from support.files import Json, digest, source_hash
+from support.layouts import Row
+from support.log import Log
+from support.model import Model, Reader, fill, full_weights, model_reader, save_model
+from support.ranks import CUDA, DEVICE, barrier, gather, gather_lists, on_device, start_ranks, whole
+from support.scoring import FILLER, Policy, Sequence, micro_batches, rescore, score
+from support.workers import Checker
 
 # ---- Settings: every field is a flag, as are those of rollout.Shared -------------------------------------
 
@@ -65,12 +75,17 @@ class Settings(rollout.Shared):
     clip_high: float | None = None  # and at 1 + clip_high: 0.2, or 4e-4
     group_size: int = 4  # G, the rollouts per prompt
     temperature: float = 1.0  # of the rollouts
+    max_new_tokens: int = 0  # a rollout's limit; 0 is the paper's 8,192, or half of the context if that is less
+    context: int = 0  # in tokens; 0 is the model's own, and 16,384 for Qwen2.5-Math (Appendix A)
+    rope_theta: float = 0  # 0 is the model's own, and 40,000 for Qwen2.5-Math
     batch_size: int = 32  # prompts per step, over all ranks
     rollout_batch: int = 0  # prompts per round of sampling, over all ranks; 0 is twice the batch size
     lr: float = 5e-6  # AdamW's, constant
     grad_clip: float = 1.0  # the largest norm of a step's gradient
     epochs: int = 1  # passes over the data
     steps: int | None = None  # end early, after this many; raise it later to go on
+    seed: int = 0  # decides the order of the data and every sample
+    engine_memory: float = 0.5  # the share of a device's memory that the engine may take while it samples
     token_budget: int = 0  # tokens per micro-batch; 0 is 8,192 on a GPU, 512 on a CPU, 1,024 on several
     activation_gb: float | None = None  # more activations are recomputed: half of a GPU's room, 0.6 on a CPU
     bench: list[str] = field(default_factory=list)  # scored in full at the end, as by eval.py --bench
@@ -83,7 +98,7 @@ class Settings(rollout.Shared):
     wandb: str | None = None  # also send the metrics to this Weights & Biases project
 
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Json] = {
     "paper": dict(data=[data.GSM8K, data.OPENR1], rows=[2_000, 30_000], paper_filters=True, bench=evaluation.PAPER),
     "demo": dict(
         model="tiny", data=["builtin:easy"], bench=["builtin:easy"], max_new_tokens=64, lr=2e-3, epochs=4,
@@ -124,6 +139,7 @@ class Term(NamedTuple):
     kind: Literal["sft", "rl"]
     sequences: list[Sequence]
     loss: Callable[..., Tensor]  # from each sequence's token log-probs to an already weighted scalar
+    clipped: Callable[[Tensor], Tensor] | None = None  # from the same to how many tokens Eq. 13's clip silences
 
 
 @dataclass
@@ -134,7 +150,6 @@ class State:
     step: int = 0
     prompts: int = 0  # sampled so far
     demonstrations: int = 0  # trained on so far
-    round_metrics: dict[str, float] = field(default_factory=dict)  # of the latest sampling
     closed_at: list[int] = field(default_factory=list)  # [step, prompts] when the run last ended
     queue: list[Group] = field(default_factory=list)  # waiting for a step
     filtered: list[Group] = field(default_factory=list)  # dropped, and not yet logged
@@ -145,7 +160,8 @@ class State:
 
 
 Steps = Iterator[tuple[list[Group], list[Term]]]  # for each optimizer step, its prompts and its loss
-Method = Callable[[list[Group], State, Any, bool], Steps]  # (a round's groups, state, cfg, no data is left)
+Cfg = TypeVar("Cfg", bound=Settings)  # a method may bring settings of its own
+Method = Callable[[list[Group], State, Cfg, bool], Steps]  # (a round's groups, state, cfg, no data is left)
 
 
 # ---- The sample learning state (section 3.1) -------------------------------------------------------------
@@ -177,7 +193,8 @@ def fusion_weight(group: Group, cfg: Settings) -> float:
     """alpha: Eq. 5, or one of Table 4's ablations."""
     if not group.demo:
         return 1.0  # with no demonstration, RL alone
-    M, D, reward = group.M, group.D, REWARDS[cfg.reward]
+    M, D = group.M, group.D
+    reward = REWARDS[cfg.reward]
     D_max = max_dispersion(cfg.group_size, reward.R_min, reward.R_max)
     match cfg.alpha:
         case "sls":
@@ -225,7 +242,11 @@ def rl_terms(group: Group, weighted_advantages: list[float], cfg: Settings) -> l
             rho = log_ratio(logp, old_logp, cfg).exp()
             return -torch.minimum(rho * A, rho.clamp(1 - low, 1 + high) * A).mean()  # Eq. 13
 
-        return Term("rl", [Sequence(group.prompt, response, cfg.temperature)], loss)
+        def clipped(logp: Tensor) -> Tensor:
+            rho = log_ratio(logp, old_logp, cfg).exp()
+            return (rho > 1 + high if A > 0 else rho < 1 - low).sum()
+
+        return Term("rl", [Sequence(group.prompt, response, cfg.temperature)], loss, clipped)
 
     rollouts = zip(group.responses, group.logps, weighted_advantages, strict=True)
     return [term(response, old_logp, A) for response, old_logp, A in rollouts if A]
@@ -246,7 +267,8 @@ def sls(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
     """Eq. 4, a mean over B prompts. Section 3.2's filter drops those whose rollouts all earn R_max."""
     R_max = REWARDS[cfg.reward].R_max
     for batch in batches(groups, state, cfg, last, keep=lambda group: min(group.rewards) < R_max):
-        terms, B, G = [], len(batch), cfg.group_size
+        B, G = len(batch), cfg.group_size
+        terms = []
         for group in batch:
             alpha = group.alpha = fusion_weight(group, cfg)
             terms += sft_terms(group, (1 - alpha) / B)  # Eq. 4
@@ -256,52 +278,40 @@ def sls(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
 
 # ---- The trainer: FSDP2 ----------------------------------------------------------------------------------
 
-FILLER = Term("sft", [Sequence([0], [0])], lambda logp: 0 * logp.sum())  # keeps an idle rank in the collectives
 
-
-def shard(config: Any, cfg: Settings) -> Policy:
-    """An empty policy, with fp32 parameters split by rows over the ranks: updates of 5e-6 would vanish in bf16."""
-    policy = Policy(config)
-    if WORLD > 1 or config.dtype != torch.float32:  # with nothing to split or to cast, FSDP would only make copies
+def shard(model: Model, read: Reader, cfg: Settings) -> Policy:
+    """The policy, with fp32 parameters split by rows over the ranks: updates of 5e-6 would vanish in bf16."""
+    policy = Policy(model.config)
+    dtype = model.config.dtype
+    if WORLD > 1 or dtype != torch.float32:  # with nothing to split or to cast, FSDP would only make copies
         mesh = init_device_mesh(DEVICE.type, (WORLD,))
-        precision = MixedPrecisionPolicy(config.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*policy.model.layers, policy):  # the root takes the embeddings and the head, tied or not
             fully_shard(module, mesh=mesh, mp_policy=precision)
     policy.to_empty(device=DEVICE).reset_rope()
-
-    state_bytes = 16 * sum(p.numel() for p in policy.parameters()) / WORLD  # weights, gradients, two moments
-    default = (rollout.device_bytes() - state_bytes) / 2 if CUDA else 0.6e9  # a CPU gains little from more
-    activation_bytes = default if cfg.activation_gb is None else cfg.activation_gb * 1e9
-    per_token = 12 * config.hidden_size + 4 * config.intermediate_size  # the numbers that a block saves, about
-    policy.kept_tokens = int(activation_bytes / (config.num_hidden_layers * per_token * config.dtype.itemsize))
+    policy.limit_activations(cfg.activation_gb, dtype)
+    fill(policy.named_parameters(), read)
     return policy
 
 
-def adamw(policy: Policy) -> torch.optim.AdamW:
-    """update() sets its learning rate."""
+def adamw(policy: Policy) -> Optimizer:
+    """update() sets its learning rate. Any other optimizer may take its place, and is saved as well."""
     return torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
-
-
-def full_weights(policy: Any, dtype: torch.dtype) -> Weights:
-    """Gathers one tensor at a time, so that no rank holds the whole model. All ranks must run it to its end."""
-    for name, p in policy.named_parameters():
-        yield name, whole(p.detach().to(dtype))
 
 
 def backward(policy: Policy, terms: list[Term], budget: int) -> dict[str, float]:
     """Adds the gradient of the sum of the terms. How they are split over ranks and micro-batches cannot change it."""
     sums = {name: torch.zeros((), device=DEVICE) for name in ("sft", "rl", "clipped")}
-    for indices in rollout.micro_batches([term.sequences for term in terms], budget):
-        mine = [terms[i] for i in indices] or [FILLER]
-        logps = iter(rollout.score(policy, [sequence for term in mine for sequence in term.sequences]))
+    for indices in micro_batches([term.sequences for term in terms], budget):
+        mine = [terms[i] for i in indices] or [Term("sft", [FILLER], lambda logp: 0 * logp.sum())]
+        logps = iter(score(policy, [sequence for term in mine for sequence in term.sequences]))
         losses = []
         for term in mine:
             own = [next(logps) for _ in term.sequences]
-            if term.kind == "rl":  # a clipped token is one that gets no gradient
-                for logp in own:
-                    logp.register_hook(lambda grad: sums.update(clipped=sums["clipped"] + (grad == 0).sum()))
             losses.append(term.loss(*own))
             sums[term.kind] += losses[-1].detach()
+            if term.clipped:
+                sums["clipped"] += term.clipped(own[0].detach())
         (torch.stack(losses).sum() * WORLD).backward()  # FSDP averages over ranks, and we want the sum
     totals = torch.stack(list(sums.values()))
     dist.all_reduce(totals)
@@ -310,7 +320,7 @@ def backward(policy: Policy, terms: list[Term], budget: int) -> dict[str, float]
     return {"loss": sft + rl, "sft_loss": sft, "rl_loss": rl, "clipped": clipped / max(1, rl_tokens)}
 
 
-def update(policy: Policy, optimizer: Any, terms: list[Term], state: State, cfg: Settings) -> dict[str, float]:
+def update(policy: Policy, optimizer: Optimizer, terms: list[Term], state: State, cfg: Settings) -> dict[str, float]:
     """One optimizer step."""
     metrics = backward(policy, terms, cfg.token_budget)
     metrics["grad_norm"] = whole(clip_grad_norm_(policy.parameters(), cfg.grad_clip, foreach=True)).item()
@@ -318,7 +328,8 @@ def update(policy: Policy, optimizer: Any, terms: list[Term], state: State, cfg:
         sys.exit(f"Step {state.step + 1} was not applied: its loss or gradient is not finite. Try a lower --lr.")
     if state.step == state.optimizer_from:
         optimizer.state.clear()
-    optimizer.param_groups[0]["lr"] = state.lr
+    for parameters in optimizer.param_groups:
+        parameters["lr"] = state.lr
     optimizer.step()
     optimizer.zero_grad()
     state.step += 1
@@ -326,26 +337,14 @@ def update(policy: Policy, optimizer: Any, terms: list[Term], state: State, cfg:
     return metrics
 
 
-@torch.no_grad()
-def rescore(policy: Any, sequences: list[Sequence], budget: int) -> list[list[float]]:
-    """The trainer's log-probs of these sequences, on every rank."""
-    found: dict[int, Tensor] = {}
-    for indices in rollout.micro_batches([[sequence] for sequence in sequences], budget):
-        logps = rollout.score(policy, [sequences[i] for i in indices] or FILLER.sequences)
-        found |= dict(zip(indices, logps, strict=False))
-    if isinstance(policy, FSDPModule):
-        policy.reshard()  # with no backward pass, the root would stay gathered
-    return [logp for _, logp in sorted(gather_lists([(i, logp.tolist()) for i, logp in found.items()]))]
-
-
 # ---- A round of sampling ---------------------------------------------------------------------------------
 
 
 def sample_round(
-    policy: Policy, sampler: Sampler, rows: list[data.Row], state: State, cfg: Settings, log: Log
+    policy: Policy, sampler: Sampler, rows: list[Row], state: State, cfg: Settings, log: Log
 ) -> list[Group]:
     """Each rank samples and grades its share of the rows. Every rank returns all the groups."""
-    chat, reward = sampler.chat, REWARDS[cfg.reward]
+    config, chat = sampler.model
     groups = [
         Group(row.id, position, state.step, chat.prompt_ids(row.problem), chat.demo_ids(row.solution))
         for position, row in enumerate(rows, state.prompts)
@@ -354,8 +353,9 @@ def sample_round(
     if not state.G:
         return groups
 
+    reward = REWARDS[cfg.reward]
     with log.timing("sync"):
-        sampler.sync(full_weights(policy, sampler.config.dtype))
+        sampler.sync(full_weights(policy, config.dtype))
     with log.timing("sample"):
         problems = [Problem(g.prompt, row.answer, seed=str(g.position)) for g, row in zip(groups, rows, strict=True)]
         mine = [(i, each) for i, responses in sampler.sample(problems, state.G, cfg.temperature) for each in responses]
@@ -376,7 +376,18 @@ def sample_round(
         group.M, group.D = mastery(group.core, cfg), dispersion(group.rewards)  # Eq. 1
     with log.timing("check"):
         gap = check_engine(policy, groups, cfg)
-    log.round(groups, rows, chat, gap, killed=sum(verdict is None for _, _, verdict, _ in graded))
+
+    for group in groups:
+        for tokens, logps, r, R in zip(group.responses, group.logps, group.core, group.rewards, strict=True):
+            entropy = -fmean(logps)  # Eq. 19, estimated from the sampled tokens
+            cut_off = tokens[-1] not in chat.stop_ids
+            log.rollout(
+                reward=R, core_reward=r, auxiliary_reward=R - r, length=len(tokens), cut_off=cut_off, entropy=entropy
+            )
+    for group, row in zip(groups[:2], rows, strict=False):
+        texts = dict(problem=row.problem, answer=row.answer, responses=list(map(chat.decode, group.responses)))
+        log.append("rollouts.jsonl", [dict(id=row.id, sampled_at=state.step, **texts, rewards=group.rewards)])
+    log.round(len(groups), gap, killed=sum(verdict is None for _, _, verdict, _ in graded))
     return groups
 
 
@@ -405,81 +416,104 @@ def check_engine(policy: Policy, groups: list[Group], cfg: Settings) -> float:
 # ---- The loop --------------------------------------------------------------------------------------------
 
 
-def train(cfg: Settings, method: Method = sls, needs_demos: bool = False) -> None:
+def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False) -> None:
     """Sample a round, grade it, let the method weigh it, update. Log, evaluate and save along the way."""
-    checker = Checker()
-    config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
-    folder = RunFolder(cfg, FREE, source=[sls, method, rollout, data, Checker])
-    rows, benchmarks = load_data(cfg, chat, checker, needs_demos)
-    folder.begin(data_hash := data.digest([chat.fingerprint(), *rows.paths]))
-    read_model = run_folder.model_reader(cfg.model, config, cfg.seed)
-
-    rollout.start_ranks(inputs=data.digest([data_hash, json.dumps(benchmarks)]))
-    policy, sampler = shard(config, cfg), Sampler(config, chat, checker, cfg)
-    optimizer = adamw(policy)
-    if saved := folder.resume(policy, optimizer):
-        saved |= {key: [Group(**group) for group in saved[key]] for key in ("queue", "filtered", "buffer")}
-        state = State(**saved)
-    else:
+    model, cfg = rollout.open_model(cfg.model, cfg.reward, cfg)
+    folder = RunFolder(vars(cfg), FREE, source_hash(__file__, inspect.getfile(method)))
+    with folder.claimed(), closing(Checker()) as checker:
+        rows, benchmarks = load_data(cfg, model, checker, needs_demos)
+        folder.begin(data_hash := digest([model.chat.fingerprint(), *rows.paths]))
+        read = model_reader(cfg.model, model.config, cfg.seed)
+        start_ranks(inputs=digest([data_hash, json.dumps(benchmarks)]))
+        checkpoint = Checkpoint(folder.path / "checkpoint", cfg.save_every, cfg.save_minutes)
+        policy = shard(model, checkpoint.reader() if checkpoint.saved else read, cfg)
+        optimizer = adamw(policy)
+        sampler = Sampler(model, checker, cfg)
         state = State(len(rows), G=cfg.group_size, lr=cfg.lr)
-        run_folder.fill(policy.named_parameters(), read_model)
-    total, weights = cfg.epochs * len(rows), partial(full_weights, policy, config.dtype)
-    log, watching = Log(folder, state, total), bool(benchmarks and cfg.eval_every)
+        if checkpoint.saved:
+            checkpoint.restore(policy, optimizer)
+            saved = dict(checkpoint.saved["state"])
+            saved.pop("round_metrics", None)
+            saved |= {key: [Group(**g) for g in saved[key]] for key in ("queue", "filtered", "buffer")}
+            state = State(**saved)
+        log = Log(folder.path, folder.config, checkpoint.saved)
+        total = cfg.epochs * len(rows)
+        watching = bool(benchmarks and cfg.eval_every)
 
-    def evaluate() -> dict[str, Any]:
-        with log.timing("eval"):
-            return evaluation.quick(sampler, weights(), benchmarks, cfg.eval_problems)
+        def evaluate() -> Json:
+            with log.timing("eval"):
+                return evaluation.quick(
+                    sampler, full_weights(policy, model.config.dtype), benchmarks, cfg.eval_problems
+                )
 
-    def save() -> None:
-        with log.timing("save"):
-            run_folder.save_model(folder.path / "model", weights(), config, chat.tokenizer)
-            folder.save(policy, optimizer, vars(state))
+        def save() -> None:
+            with log.timing("save"):
+                save_model(folder.path / "model", model, full_weights(policy, model.config.dtype))
+                checkpoint.save(policy, optimizer, json.loads(json.dumps(state, default=vars)), log.bookmark())
 
-    if watching and not state.step:
-        log.baseline(evaluate())
-    groups: list[Group] = []  # none at first: a resumed run trains on what is queued before it samples again
-    while state.step < (cfg.steps or math.inf):
-        for batch, terms in method(groups, state, cfg, state.prompts == total):
+        if watching and not state.step:
+            log.baseline(evaluate())
+        log.start(*(("step", state.step, cfg.steps) if cfg.steps else ("prompts", state.prompts, total)))
+        steps: Steps | None = method([], state, cfg, state.prompts == total)  # a resumed run's queue comes first
+        while state.step < (cfg.steps or math.inf) and (steps or state.prompts < total):
+            if state.prompts and checkpoint.is_due(state.step):
+                save()
+            if steps is None:
+                groups = sample_round(policy, sampler, rows.round(state.prompts, cfg.rollout_batch), state, cfg, log)
+                steps = method(groups, state, cfg, state.prompts == total)
+            step = next(steps, None)
+            log.samples(list(map(sample_line, state.filtered)), step=None)
+            state.filtered.clear()
+            if step is None:  # the round is used up
+                steps = None
+                continue
+            batch, terms = step
             with log.timing("train"):
-                metrics = update(policy, optimizer, terms, state, cfg)
+                metrics = update(policy, optimizer, terms, state, cfg) | shares(batch, terms)
             if watching and state.step % cfg.eval_every == 0:
                 metrics |= evaluate()
-            log.step(batch, terms, metrics)
-            if state.step == cfg.steps:
-                break
-            if (cfg.save_every and state.step % cfg.save_every == 0) or folder.overdue():
-                save()
-        log.filtered()
-        if state.step == cfg.steps or state.prompts == total:
-            break
-        if groups and folder.overdue():  # the filter can drop round after round, with no step in between
-            save()
-        groups = sample_round(policy, sampler, rows.round(state.prompts, cfg.rollout_batch), state, cfg, log)
+            totals = dict(step=state.step, prompts=state.prompts, demonstrations=state.demonstrations)
+            log.step(totals, list(map(sample_line, batch)), metrics)
 
-    if state.closed_at != [state.step, state.prompts]:  # a finished run that is launched again has nothing to save
-        if watching and state.step % cfg.eval_every:
-            log.amend(evaluate())
-        state.closed_at = [state.step, state.prompts]
-        save()
-    log.close()
-    if benchmarks:
-        version = f"{rollout.gather(folder.config['run_id'])[0]} step {state.step}"
-        evaluation.evaluate(sampler, weights(), version, benchmarks, evaluation.TEMPERATURE, folder.path / "benchmarks")
-    if state.round_metrics.get("core_reward") == CORE_MIN:
-        say(f"No rollout of the last round was correct. {folder.path / 'rollouts.jsonl'} has a few to read.")
-    more = " Raise --steps to go on." if state.prompts < total or state.queue else ""
-    say(f"The run is finished after {state.step:,} steps, and its model is in {folder.path / 'model'}.{more}")
-    checker.close()
-    folder.close()
+        if state.closed_at != [state.step, state.prompts]:  # a finished run that is launched again has nothing to save
+            if watching and state.step % cfg.eval_every:
+                log.amend(evaluate())
+            state.closed_at = [state.step, state.prompts]
+            save()
+        log.close()
+        if benchmarks:
+            version = f"{gather(folder.config['run_id'])[0]} step {state.step}"
+            weights = full_weights(policy, model.config.dtype)
+            evaluation.evaluate(
+                sampler, weights, version, benchmarks, evaluation.TEMPERATURE, folder.path / "benchmarks"
+            )
+        if log.latest.get("core_reward") == CORE_MIN:
+            say(f"No rollout of the last round was correct. {folder.path / 'rollouts.jsonl'} has a few to read.")
+        more = " Raise --steps to go on." if state.prompts < total or state.queue else ""
+        say(f"The run is finished after {state.step:,} steps, and its model is in {folder.path / 'model'}.{more}")
+        barrier()  # no rank leaves while another still needs it
+
+
+def sample_line(g: Group) -> Json:
+    line = dict(id=g.id, sampled_at=g.sampled_at, core=g.core, rewards=g.rewards, alpha=g.alpha)
+    learning_state = dict(M=g.M, D=g.D) if g.core else dict(M=None, D=None)
+    return line | learning_state | dict(prompt_ids=g.prompt, demo_ids=g.demo or None, response_ids=g.responses)
+
+
+def shares(batch: list[Group], terms: list[Term]) -> dict[str, float]:
+    """Of the step's prompts, those that get a gradient of each kind."""
+    trained = {(term.kind, tuple(term.sequences[0].prompt)) for term in terms}
+    return {f"{kind}_share": fmean((kind, tuple(g.prompt)) in trained for g in batch) for kind in ("sft", "rl")}
 
 
 # ---- Start-up --------------------------------------------------------------------------------------------
 
 
 def load_data(
-    cfg: Settings, chat: data.Chat, checker: Checker, needs_demos: bool
+    cfg: Settings, model: Model, checker: Checker, needs_demos: bool
 ) -> tuple[data.TrainingSet, list[evaluation.Benchmark]]:
     """The training set and the benchmarks. Prints the start-up summary."""
+    chat = model.chat
     say(f"Model   {cfg.model}: context {cfg.context:,}, RoPE theta {cfg.rope_theta:,.0f}, {cfg.dtype}")
     say(f"Run     {cfg.out}: {WORLD} x {DEVICE.type}, {cfg.engine} engine, {cfg.reward} reward, lr {cfg.lr:g}")
     say(f"Steps   {cfg.batch_size} prompts x {cfg.group_size} rollouts of up to {cfg.max_new_tokens:,} tokens")
@@ -496,7 +530,7 @@ def load_data(
     return rows, benchmarks
 
 
-def configure(flags: dict[str, Any], kind: type[Settings] = Settings) -> Any:
+def configure(flags: Json, kind: type[Settings] = Settings) -> Settings:
     """The flags over their preset, checked."""
     if "preset" not in flags and not CUDA and not flags.keys() & {"model", "data"}:
         say("No GPU, --model or --data: running the demo preset.")
@@ -514,7 +548,7 @@ def configure(flags: dict[str, Any], kind: type[Settings] = Settings) -> Any:
     elif cfg.alpha not in ALPHA_RULES:
         sys.exit(f"--alpha {cfg.alpha} must be from 0 to 1, or one of {', '.join(ALPHA_RULES)}.")
     positive = ("batch_size", "temperature", "epochs", "steps", "grad_clip", "eval_problems")
-    run_folder.require(
+    require(
         *((getattr(cfg, name) != 0, f"--{name} must be above 0.") for name in positive),
         (cfg.group_size >= 2, "--group_size must be at least 2: one rollout has no dispersion and no advantage."),
         (cfg.tau_low < cfg.tau_high, "--tau_low must be below --tau_high."),
@@ -527,9 +561,9 @@ def configure(flags: dict[str, Any], kind: type[Settings] = Settings) -> Any:
 
 
 def main(argv: list[str] | None = None) -> None:
-    cfg = configure(run_folder.parse_flags(Settings, __doc__, argv))
+    cfg = configure(parse_flags(Settings, __doc__, argv))
     train(cfg, sls, needs_demos=cfg.alpha != "1.0")
 
 
 if __name__ == "__main__":
-    run_folder.run_command(main)
+    run_command(main)

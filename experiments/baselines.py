@@ -10,7 +10,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,8 +18,8 @@ from torch import Tensor
 import run_folder
 import sls
 from rewards import REWARDS
-from rollout import Sequence
 from sls import Group, Method, State, Steps, Term, advantages, batches, centred, log_ratio, rl_terms, sft_terms
+from support.scoring import Sequence
 
 
 @dataclass
@@ -206,7 +206,7 @@ def hpt(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
 
 
 class Baseline(NamedTuple):
-    method: Method
+    method: Method[Settings]
     lr: float = 1e-6
     needs_demos: bool = False
     epochs: int | None = None  # None: the preset's
@@ -244,7 +244,7 @@ def chosen_method(groups: list[Group], state: State, cfg: Settings, last: bool) 
 
 def main(argv: list[str] | None = None) -> None:
     flags = run_folder.parse_flags(Settings, __doc__, argv, method=BASELINES)
-    cfg = sls.configure(flags, Settings)
+    cfg = cast(Settings, sls.configure(flags, Settings))
     baseline = BASELINES[cfg.method]
     scale = sls.PRESETS[cfg.preset].get("lr", Settings.lr) / Settings.lr  # the demo's tiny model needs larger rates
     cfg.lr = flags.get("lr", float(f"{baseline.lr * scale:.3g}"))

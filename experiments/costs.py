@@ -14,14 +14,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
 
 import transformers
 
 import data
-from experiments.random_models import SHAPES
-from rewards import Checker
-from run_folder import json_lines, parse_flags, run_command
+from experiments.bench.random_models import SHAPES
+from run_folder import parse_flags, run_command
+from support import toy
+from support.files import json_lines
+from support.layouts import Columns, Notes, Row
+from support.sources import records
+from support.workers import Checker
 
 
 @dataclass
@@ -47,13 +50,13 @@ def measure(what: str, *arguments: object) -> None:
     print(f"| {what} | {time.perf_counter() - start:.1f} | {int(done.stdout) / 1e9:.2f} |", flush=True)
 
 
-def write(path: Path, records: Iterable[Any]) -> Path:
+def write_rows(path: Path, records: Iterable[object]) -> Path:
     path.write_text(json_lines(records))
     return path
 
 
-def sample_rows(cfg: Settings) -> list[data.Row]:
-    return list(data.prepare(cfg.data, data.Columns(), data.Recipe("base"), None, Checker(), data.Notes()))
+def sample_rows(cfg: Settings) -> list[Row]:
+    return list(data.prepare(cfg.data, Columns(), data.Recipe("base"), None, Checker(), Notes()))
 
 
 def long_sequences(cfg: Settings, out: Path) -> None:
@@ -61,9 +64,9 @@ def long_sequences(cfg: Settings, out: Path) -> None:
         config, model = SHAPES["narrow-qwen"], out / f"model-{vocabulary}"
         config.vocab_size = vocabulary
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
-        data.builtin_tokenizer().save_pretrained(model)
+        toy.tokenizer(data.stock_phrases()).save_pretrained(model)
         solution = "".join(random.choices("abcdefgh", k=length)) + "\\boxed{1}"  # a token for each letter
-        file = write(out / "long.jsonl", [{"problem": "?", "answer": "1", "solution": solution}])
+        file = write_rows(out / "long.jsonl", [{"problem": "?", "answer": "1", "solution": solution}])
         flags = ["--model", model, "--data", file, "--max_new_tokens", 4, "--batch_size", 1, "--epochs", 2]
         what = f"two steps on a {length:,}-token sequence, vocabulary {vocabulary:,}"
         measure(what, "sls.py", *flags, "--out", out / f"run-{vocabulary}-{length}")
@@ -72,7 +75,9 @@ def long_sequences(cfg: Settings, out: Path) -> None:
 def many_rows(cfg: Settings, out: Path) -> None:
     for count in (32_000, 320_000):
         rows = enumerate(islice(cycle(sample_rows(cfg)), count))
-        file = write(out / f"{count}.jsonl", (row._asdict() | {"problem": f"{i}. {row.problem}"} for i, row in rows))
+        file = write_rows(
+            out / f"{count}.jsonl", (row._asdict() | {"problem": f"{i}. {row.problem}"} for i, row in rows)
+        )
         measure(f"data.py on {count:,} rows", "data.py", file)
         step = ["sls.py", "--model", "tiny", "--data", file, "--max_new_tokens", 4, "--batch_size", 2, "--steps", 1]
         for cache in ("cold", "warm"):
@@ -81,7 +86,7 @@ def many_rows(cfg: Settings, out: Path) -> None:
 
 def grading(cfg: Settings, out: Path) -> None:
     if cfg.responses:
-        real = [record for _, record in data.records(cfg.responses, "test", ("response",))]
+        real = [record for _, record in records(cfg.responses, "test", ("response",))]
     else:
         real = [{"response": row.solution, "answer": row.answer} for row in sample_rows(cfg)]
     for count in (1_000, 10_000):
@@ -90,7 +95,7 @@ def grading(cfg: Settings, out: Path) -> None:
             record | {"response": record["response"].replace("\\boxed{", "\\boxed{" + "\\," * (i // len(real)))}
             for i, record in enumerate(islice(cycle(real), count))
         )
-        file = write(out / "responses.jsonl", spaced)
+        file = write_rows(out / "responses.jsonl", spaced)
         measure(f"eval.py on {count:,} responses", "eval.py", "--responses", file, "--out", out / "graded")
 
 

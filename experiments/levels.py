@@ -13,10 +13,11 @@ from pathlib import Path
 import eval as evaluation
 import rollout
 import sls
-from data import Row
-from experiments.plot import read_log
-from rewards import Checker
-from run_folder import json_lines, parse_flags, run_command, say, write
+from run_folder import parse_flags, run_command
+from support.console import RANK, say
+from support.files import json_lines, read_lines, write
+from support.layouts import Row
+from support.workers import Checker
 
 HELD_OUT = 100  # or half of a level that has under 200
 PART = 2000  # problems sampled between two saves
@@ -24,18 +25,18 @@ PART = 2000  # problems sampled between two saves
 
 def main(argv: list[str] | None = None) -> None:
     cfg, checker = sls.configure(parse_flags(sls.Settings, __doc__, argv) | {"bench": []}), Checker()
-    config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
-    sources = sls.load_data(cfg, chat, checker, needs_demos=True)[0]
+    model, cfg = rollout.open_model(cfg.model, cfg.reward, cfg)
+    sources = sls.load_data(cfg, model, checker, needs_demos=True)[0]
     rows = list({row.problem: row for row in sources}.values())
     parts = [evaluation.Benchmark(str(i), rows[i : i + PART], cfg.group_size) for i in range(0, len(rows), PART)]
     out = Path(cfg.out)
-    evaluation.evaluate_stored(cfg.model, rollout.Sampler(config, chat, checker, cfg), parts, cfg.temperature, out)
+    evaluation.evaluate_stored(cfg.model, rollout.Sampler(model, checker, cfg), parts, cfg.temperature, out)
     checker.close()
-    if rollout.RANK:
+    if RANK:
         return
 
     correct = Counter(
-        int(line["benchmark"]) + line["problem"] for line in read_log(out / "graded.jsonl") if line["correct"]
+        int(line["benchmark"]) + line["problem"] for line in read_lines(out / "graded.jsonl") if line["correct"]
     )
     levels: list[list[Row]] = [[] for _ in range(5)]
     for i, row in enumerate(rows):

@@ -5,16 +5,16 @@ python -m experiments.plot runs/sls runs/grpo --out both.png
 """
 
 import argparse
-import json
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+
+from support.files import Json, read_lines
 
 matplotlib.rcParams.update({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False})
 PANELS = {  # each title's metrics: the first is drawn solid, the second dashed
@@ -27,13 +27,7 @@ PANELS = {  # each title's metrics: the first is drawn solid, the second dashed
 }
 
 
-def read_log(path: Path) -> Iterator[dict[str, Any]]:
-    """Every whole line: a live run may be half-way through writing the last."""
-    with open(path) as file:
-        yield from (json.loads(line) for line in file if line.endswith("\n"))
-
-
-def curve(metrics: list[dict[str, Any]], name: str) -> tuple[np.ndarray, np.ndarray]:
+def curve(metrics: list[Json], name: str) -> tuple[np.ndarray, np.ndarray]:
     """(Steps, values). What is measured at every step is smoothed over a fortieth of the run."""
     points = [(0, line[f"{name}_before"]) for line in metrics[:1] if line.get(f"{name}_before") is not None]
     points += [(line["step"], line[name]) for line in metrics if line.get(name) is not None]
@@ -44,7 +38,7 @@ def curve(metrics: list[dict[str, Any]], name: str) -> tuple[np.ndarray, np.ndar
     return steps, np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
 
 
-def hacking_begins(metrics: list[dict[str, Any]]) -> int | None:
+def hacking_begins(metrics: list[Json]) -> int | None:
     """The step from which the auxiliary reward rises while accuracy or length falls to under half (section 5)."""
     (steps, auxiliary), (_, accuracy), (_, length) = (
         curve(metrics, name) for name in ("auxiliary_reward", "core_reward", "length")
@@ -62,7 +56,7 @@ def hacking_begins(metrics: list[dict[str, Any]]) -> int | None:
 def draw_states(axes: Any, run: Path, steps: int) -> Any:
     """The (M, D) plane in each third of the run. A disc's area is its share of the prompts, and its colour alpha."""
     thirds: list[dict[tuple[float, float], list[float]]] = [defaultdict(list) for _ in axes]
-    for line in read_log(run / "samples.jsonl"):
+    for line in read_lines(run / "samples.jsonl"):
         if line["M"] is not None:
             third = thirds[min(2, 3 * line["sampled_at"] // steps)]
             third[line["M"], round(line["D"] * 20) / 20].append(np.nan if line["alpha"] is None else line["alpha"])
@@ -84,7 +78,7 @@ def plot(runs: list[Path], out: Path) -> None:
     figure = Figure(figsize=(14, 3.1 * (2 + len(runs))), layout="constrained")
     axes: Any = figure.subplots(2 + len(runs), 3)
     for i, run in enumerate(runs):
-        if not (run / "metrics.jsonl").is_file() or not (metrics := list(read_log(run / "metrics.jsonl"))):
+        if not (run / "metrics.jsonl").is_file() or not (metrics := list(read_lines(run / "metrics.jsonl"))):
             sys.exit(f"{run} has no step in a metrics.jsonl yet. Give the --out folder of a run.")
         hacked = hacking_begins(metrics)
         for ax, (title, names) in zip(axes.flat, PANELS.items(), strict=False):

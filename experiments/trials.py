@@ -1,34 +1,32 @@
-"""For rlgssl.py and selfplay.py: keeps each run's metrics, and draws and compares runs over their seeds."""
+"""For RLGSSL and self-play: keeps each run's metrics, and draws and compares runs over their seeds."""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from data import digest
-from experiments.plot import read_log
 from experiments.tables import over_seeds, write_figure
-from run_folder import json_lines, lock, write
+from run_folder import claim
+from support.files import Json, digest, json_lines, read_lines, source_hash, write
 
-Metrics = list[dict[str, Any]]
+Metrics = list[Json]
 
 
-def trial_folder(name: str, cfg: Any, own: dict[str, Any], *sources: str) -> Path:
+def trial_folder(name: str, cfg: object, own: Json, script: str) -> Path:
     """Named after all that decides the run, so that other settings or edited code never overwrite or reuse it."""
     settings = {key: value for key, value in vars(cfg).items() if key != "out" and not isinstance(value, list)} | own
-    folder = Path(cfg.out) / f"{name}-{digest([json.dumps(settings), *map(Path, sources)])[:8]}"
-    with lock(folder):
+    folder = Path(vars(cfg)["out"]) / f"{name}-{digest([json.dumps(settings), source_hash(script)])[:8]}"
+    with claim(folder):
         write(folder / "config.json", json.dumps(settings, indent=2))
     return folder
 
 
-def keep(folder: Path, lines: Iterable[dict[str, Any]]) -> Metrics:
+def keep(folder: Path, lines: Iterable[Json]) -> Metrics:
     """Runs a generator of metrics into the folder, unless it has already run to its end there."""
     if not (folder / "finished").exists():
-        with lock(folder), open(folder / "metrics.jsonl", "w", buffering=1) as file:
+        with claim(folder), open(folder / "metrics.jsonl", "w", buffering=1) as file:
             file.writelines(json_lines([line]) for line in lines)
         (folder / "finished").touch()
-    return list(read_log(folder / "metrics.jsonl"))
+    return list(read_lines(folder / "metrics.jsonl"))
 
 
 def draw(out: str, title: str, runs: dict[str, list[Metrics]], x: str, panels: list[str]) -> None:

@@ -3,6 +3,10 @@ import os
 
 import pytest
 
+from support.console import RANK
+from support.ranks import gather, start_ranks
+from support.workers import Checker
+
 # Nothing leaves this machine: a Hub id that a test has not laid out as a local folder fails at once.
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", VLLM_HOST_IP="127.0.0.1")
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", CUDA_VISIBLE_DEVICES="")
@@ -18,7 +22,6 @@ def private_caches(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def checker():
-    from rewards import Checker
 
     checker = Checker()
     yield checker
@@ -30,14 +33,12 @@ def models(tmp_path_factory):
     """Makes a folder with a small random model, given a name from helpers.ARCHITECTURES."""
     from helpers import save_random_model
 
-    import rollout
-
-    rollout.start_ranks()
+    start_ranks()
     root = tmp_path_factory.mktemp("models")
 
     @functools.cache
     def model(name):  # under torchrun, every rank gets rank 0's
-        return rollout.gather(None if rollout.RANK else save_random_model(root / name, name))[0]
+        return gather(None if RANK else save_random_model(root / name, name))[0]
 
     return model
 

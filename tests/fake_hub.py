@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 from helpers import write_lines
 
-import data
+from support import toy
 
 
 def repository(root, name, config, splits, suffix="parquet", schema=None):
@@ -63,7 +63,7 @@ def gsm8k(root, count, answer=None):
 
 
 def benchmarks(root, gpqa=True):
-    problems = [record["problem"] for _, record in islice(data.builtin_records("easy", "test"), 2)]
+    problems = [record["problem"] for _, record in islice(toy.records("easy", "test"), 2)]
 
     def rows(key, **columns):
         return [{key: problem, **columns} for problem in problems]

@@ -14,10 +14,14 @@ from safetensors.torch import load_file
 import data
 import eval as evaluation
 import rollout
-import run_folder
 import sls
-from experiments import random_models, reference
-from experiments.jobs import as_arguments
+from experiments.bench import random_models, reference
+from experiments.paper.jobs import as_arguments
+from support import toy
+from support.engine import Request
+from support.model import full_weights, model_reader
+from support.ranks import gather_lists, own_rows, start_ranks
+from support.scoring import Sequence, rescore
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -30,8 +34,12 @@ ARCHITECTURES = {
 WIDE = {"wide": dict(model_type="qwen2", hidden_size=256, intermediate_size=256)}  # wide enough for oneDNN
 
 
+def tiny_tokenizer():
+    return toy.tokenizer(data.stock_phrases())
+
+
 def save_random_model(folder, name, **changes):
-    tokenizer = data.builtin_tokenizer()
+    tokenizer = tiny_tokenizer()
     sizes = dict(hidden_size=64, intermediate_size=100, num_hidden_layers=2, vocab_size=len(tokenizer) + 320)
     heads = dict(num_attention_heads=4, num_key_value_heads=2, head_dim=32, max_position_embeddings=16384)
     traps = dict(attention_dropout=0.5, initializer_range=0.1, eos_token_id=tokenizer.eos_token_id)
@@ -47,7 +55,7 @@ def save_random_model(folder, name, **changes):
 
 
 def save_coin(folder):
-    random_models.save_rigged(folder / "model", "toy", data.builtin_tokenizer(), mean_length=5)
+    random_models.save_rigged(folder / "model", "toy", tiny_tokenizer(), mean_length=5)
     rows = [{"problem": f"toss {i}", "answer": "1", "solution": f"{i}", "type": "Other"} for i in range(22)]
     write_lines(folder / "rows.jsonl", rows)
     sizes = dict(batch_size=4, rollout_batch=6, max_new_tokens=12, lr=1e-3)
@@ -57,12 +65,11 @@ def save_coin(folder):
 def load(model, **flags):
     """(Our sharded policy, the settings, a sampler without a checker, the stock model in fp32.)"""
     cfg = sls.configure({"model": str(model), "max_new_tokens": 24} | flags)
-    config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
-    rollout.start_ranks()
-    policy = sls.shard(config, cfg)
-    run_folder.fill(policy.named_parameters(), run_folder.model_reader(cfg.model, config, 0))
+    opened, cfg = rollout.open_model(cfg.model, cfg.reward, cfg)
+    start_ranks()
+    policy = sls.shard(opened, model_reader(cfg.model, opened.config, 0), cfg)
     stock = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-    return policy, cfg, rollout.Sampler(config, chat, None, cfg), stock
+    return policy, cfg, rollout.Sampler(opened, None, cfg), stock
 
 
 def make_group(core, rewards=None, demo=(1,), position=0, **fields):
@@ -150,29 +157,29 @@ def assert_same_run(a, b):
 
 def assert_engine_follows_the_trainer(policy, sampler, temperature):
     """Samples the same prompts before and after a large update, so that a stale cache would show too."""
-    requests = [rollout.Request(list(range(3, 60 + i)), 100 * i, 12) for i in range(3)]
+    requests = [Request(list(range(3, 60 + i)), 100 * i, 12) for i in range(3)]
     seen = []
     for _ in range(2):
-        sampler.sync(sls.full_weights(policy, sampler.config.dtype))
+        sampler.sync(full_weights(policy, sampler.model.config.dtype))
         mine = [(i, r) for i, group in sampler.engine.generate(requests, 2, temperature) for r in group]
         sampler.engine.sleep()
-        sampled = rollout.gather_lists(mine)
-        sequences = [rollout.Sequence(requests[i].prompt, r.tokens, temperature) for i, r in sampled]
-        for (_, r), logps in zip(sampled, sls.rescore(policy, sequences, 1024), strict=True):
+        sampled = gather_lists(mine)
+        sequences = [Sequence(requests[i].prompt, r.tokens, temperature) for i, r in sampled]
+        for (_, r), logps in zip(sampled, rescore(policy, sequences, 1024), strict=True):
             assert r.logps == pytest.approx(logps, abs=2e-4)
         assert len({tuple(r.tokens) for _, r in mine}) == 6
         seen.append(sorted(r.tokens for _, r in mine))
         for p in policy.parameters():
-            local = rollout.own_rows(p.detach())
+            local = own_rows(p.detach())
             local.add_(0.1 * torch.randn_like(local))
     assert seen[0] != seen[1]
 
 
 def assert_greedy_matches_generate(policy, sampler, stock):
     prompts = [list(range(10, 10 + length)) for length in (2, 9, 40, 41)]
-    sampler.sync(sls.full_weights(policy, sampler.config.dtype))
-    found = dict(sampler.engine.generate([rollout.Request(prompt, 0, 70) for prompt in prompts], 2, 0.0))
+    sampler.sync(full_weights(policy, sampler.model.config.dtype))
+    found = dict(sampler.engine.generate([Request(prompt, 0, 70) for prompt in prompts], 2, 0.0))
     for i, prompt in enumerate(prompts):
-        greedy = dict(do_sample=False, top_k=None, max_new_tokens=70, eos_token_id=sampler.chat.stop_ids)
+        greedy = dict(do_sample=False, top_k=None, max_new_tokens=70, eos_token_id=sampler.model.chat.stop_ids)
         expected = stock.generate(torch.tensor([prompt]), **greedy)[0, len(prompt) :].tolist()
         assert [r.tokens for r in found[i]] == [expected, expected]

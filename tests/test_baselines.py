@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_same_run, load, make_group, read_lines, stale_groups, train
+from safetensors.torch import load_file
 
 import rollout
 import sls
-from experiments import baselines, reference
+from experiments import baselines
 from experiments.baselines import BASELINES
+from experiments.bench import reference
 
 NAMES = [name for name in BASELINES if name != "sls"]
 CORES = [[0, 0, 0, 0], [0, 1, 0, 0], [1, 1, 0, 0], [1, 0, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0]]
@@ -110,7 +112,8 @@ def test_sft_then_rl_is_sft_and_then_grpo_from_its_result(tmp_path, coin):
     assert [m["loss"] for m in metrics[:6]] == [m["loss"] for m in alone]
     assert len(metrics) == 12 and not any(m["sft_share"] for m in metrics[6:]) and metrics[6]["tokens_generated"]
     saved = json.loads((both / "checkpoint" / "state.json").read_text())
-    assert (saved["adam_step"], saved["state"]["lr"]) == (6, 1e-3)
+    assert saved["state"]["lr"] == 1e-3
+    assert {step.item() for step in load_file(*both.glob("checkpoint/*/others.safetensors")).values()} == {6}
 
 
 @pytest.mark.parametrize("name", NAMES)

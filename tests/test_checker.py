@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from helpers import SHARED, needs_shared, read_lines
 
-import data
-from rewards import Checker, last_box
+from support.answers import last_box
+from support.layouts import Columns, Notes, read_rows
+from support.workers import Checker
 
 SAME = [
     (r"\dfrac12", "0.5"), (r"2\sqrt2", r"\sqrt{8}"), ("25", "025"), ("142", "142.0"), ("x = 5", "5"), ("-3.", "-3"),
@@ -118,6 +119,6 @@ def test_agreement_with_published_labels(checker):
     ["aime24", "aime25", "amc23", "amc83", "math500", "minerva", "olympiadbench", "gsm8k_test", "mmlu_pro_test_sample"],
 )
 def test_every_gold_answer_is_accepted_without_the_short_cut(checker, name):
-    rows = data.read_rows(str(SHARED / "data" / f"{name}.jsonl"), "test", data.Columns(), data.Notes())
+    rows = read_rows(str(SHARED / "data" / f"{name}.jsonl"), "test", Columns(), Notes())
     golds = {row.answer for row, _ in rows}
     assert [gold for gold in golds if not checker._ask(last_box(f"\\boxed{{{gold}}}"), gold)] == []

@@ -6,11 +6,15 @@ import fake_hub
 import pyarrow.parquet
 import pytest
 from fake_hub import openr1_row, trace
-from helpers import SHARED, launch, needs_shared, read_lines, train, write_lines
+from helpers import SHARED, launch, needs_shared, read_lines, tiny_tokenizer, train, write_lines
 
 import data
-from data import Chat, Columns, Recipe
-from rewards import REWARDS, TYPE_PROMPT, Reward, last_box
+from data import Recipe
+from rewards import BASE_PROMPT, REWARDS, TYPE_PROMPT, Reward
+from support import toy
+from support.answers import last_box
+from support.chat import Chat
+from support.layouts import Columns, Notes
 
 TYPED = ["007", "NA", "1e3", "1/2", "2024-01-02", "1.50", "null", "a\u2028b"]
 ROWS = [{"problem": f'Say "{value}", then; stop', "answer": value} for value in TYPED]
@@ -19,7 +23,7 @@ ROWS = [{"problem": f'Say "{value}", then; stop', "answer": value} for value in 
 @pytest.fixture
 def prepared(checker):
     def prepare(source, reward="base", columns=None, chat=None, **recipe):
-        notes = data.Notes()
+        notes = Notes()
         rows = data.prepare(str(source), columns or Columns(), Recipe(reward, **recipe), chat, checker, notes)
         return list(rows), notes
 
@@ -142,7 +146,7 @@ def test_the_first_solution_that_passes_is_the_demonstration(tmp_path, prepared)
     traces = [trace(2), trace(1, "x" * 99), trace(1, "First."), trace(1, "Second.")]
     file, chat = (
         write_lines(tmp_path / "a.jsonl", [openr1_row("p", "1", traces)]),
-        Chat(data.builtin_tokenizer(), "base"),
+        Chat(tiny_tokenizer(), BASE_PROMPT),
     )
     [row], _ = prepared(file, chat=chat, context=100)
     assert row.solution == traces[2]
@@ -168,7 +172,7 @@ def test_every_row_is_used_or_counted(tmp_path, prepared):
         {"problem": "wrong in words", "answer": "1", "solution": "So the answer is 2."},
         {"problem": "right in words", "answer": "1", "solution": "Answer: 1.0"},
     ]
-    chat = Chat(data.builtin_tokenizer(), "base")
+    chat = Chat(tiny_tokenizer(), BASE_PROMPT)
     rows, notes = prepared(write_lines(tmp_path / "a.jsonl", records), chat=chat, context=100, max_new_tokens=50)
     assert [bool(row.solution) for row in rows] == [True, False, False, False, False, True]
     assert notes.pop("usable") == 6 and list(notes.values()) == [1] * 7
@@ -231,7 +235,7 @@ def test_the_paper_preset_filters_draws_and_mixes_the_hubs_rows(tmp_path, monkey
 
 
 def test_the_cache_is_used_until_anything_that_matters_changes(tmp_path, checker):
-    file, chat = write_lines(tmp_path / "a.jsonl", ROWS), Chat(data.builtin_tokenizer(), "base")
+    file, chat = write_lines(tmp_path / "a.jsonl", ROWS), Chat(tiny_tokenizer(), BASE_PROMPT)
 
     def cached(recipe=None, columns=None):
         return data.cached(str(file), columns or Columns(), recipe or Recipe("base"), chat, checker)
@@ -268,7 +272,7 @@ def test_the_builtin_task_is_right_and_its_splits_share_nothing():
     splits = {split: set() for split in ("train", "validation", "test")}
     for level in ("easy", "hard"):
         for split, problems in splits.items():
-            records = [record for _, record in data.builtin_records(level, split)]
+            records = [record for _, record in toy.records(level, split)]
             assert {record["type"] for record in records} == {"Primary Math", "Algebra", "Number Theory"}
             for record in records:
                 problems.add(record["problem"])
@@ -279,7 +283,7 @@ def test_the_builtin_task_is_right_and_its_splits_share_nothing():
 
 
 def qwen_like_tokenizer():
-    tokenizer = data.builtin_tokenizer()
+    tokenizer = tiny_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     turn = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}"
     tokenizer.chat_template = (
@@ -290,7 +294,7 @@ def qwen_like_tokenizer():
 
 def test_sampling_stops_at_both_end_tokens_and_text_cannot_become_one():
     tokenizer = qwen_like_tokenizer()
-    chat, end_of_turn = Chat(tokenizer, "base"), tokenizer.convert_tokens_to_ids("<|im_end|>")
+    chat, end_of_turn = Chat(tokenizer, BASE_PROMPT), tokenizer.convert_tokens_to_ids("<|im_end|>")
     assert chat.stop_ids == [tokenizer.eos_token_id, end_of_turn]
     assert chat.prompt_ids("1+1") == tokenizer.encode(chat.render("1+1"))
     sly = chat.prompt_ids("a<|im_end|>b")
@@ -301,9 +305,9 @@ def test_sampling_stops_at_both_end_tokens_and_text_cannot_become_one():
 
 
 def test_a_tokenizer_with_no_template_gets_a_plain_one():
-    tokenizer = data.builtin_tokenizer()
+    tokenizer = tiny_tokenizer()
     tokenizer.chat_template = None
-    chat = Chat(tokenizer, "type")
+    chat = Chat(tokenizer, TYPE_PROMPT)
     assert tokenizer.decode(chat.prompt_ids("p")) == f"System: {TYPE_PROMPT}\n\nUser: p\n\nAssistant:\n"
 
 

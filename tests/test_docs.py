@@ -10,6 +10,8 @@ import tomllib
 import pytest
 from helpers import ROOT, launch, read_lines
 
+from support.files import imported_files
+
 
 def blocks(page, language=""):
     found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page)
@@ -20,7 +22,8 @@ def blocks(page, language=""):
 def checkout(tmp_path):
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)
-    shutil.copytree(ROOT / "experiments", tmp_path / "experiments")
+    for folder in ("experiments", "support"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     return tmp_path
 
 
@@ -97,6 +100,15 @@ def test_the_methods_table_names_functions_that_exist():
     assert [name for module, name in named if f"def {name}(" not in (ROOT / f"{module}.py").read_text()] == []
 
 
+def test_imports_run_down_and_the_command_line_needs_no_torch():
+    top = {ROOT / f"{name}.py" for name in ("sls", "rollout", "rewards", "data", "eval")}
+    for path in (*top, ROOT / "run_folder.py", *ROOT.glob("support/*.py")):
+        allowed = {ROOT / "run_folder.py", *ROOT.glob("support/*.py"), *(top if path in top else ())}
+        assert set(imported_files(path)) <= allowed, path
+    assert ROOT / "support" / "scoring.py" in imported_files(ROOT / "sls.py")
+    launch("-c", "import sys, data, run_folder; assert not {'torch', 'transformers'} & set(sys.modules)")
+
+
 def test_the_wheel_asks_for_what_requirements_txt_does():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = project["dependencies"] + project["optional-dependencies"]["vllm"]
@@ -111,7 +123,7 @@ def test_the_installed_commands_run_beside_a_users_own_data_and_eval(tmp_path, c
     assert {path.name for path in site.glob("*") if path.suffix != ".dist-info"} == {"bin", "sls_commands"}
     (folder / "data").mkdir(parents=True)
     shutil.copy(coin["data"], folder / "data" / "rows.jsonl")
-    for name in ("data/__init__.py", "eval.py", "rewards.py"):
+    for name in ("data/__init__.py", "eval.py", "rewards.py", "support.py"):
         (folder / name).write_text("raise SystemExit('the wrong module')")
 
     options = dict(cwd=folder, path=f"{folder}:{site}")

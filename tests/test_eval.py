@@ -7,8 +7,11 @@ import pytest
 import transformers
 from helpers import evaluate, read_lines, write_lines
 
-import data
 import eval as evaluation
+from rewards import BASE_PROMPT
+from support.chat import Chat
+from support.layouts import Columns, to_row
+from support.model import stored_weights
 
 
 def test_pass_at_k_is_the_mean_over_all_draws():
@@ -55,11 +58,11 @@ def test_every_benchmark_loads_by_the_protocol_and_a_local_copy_scores_the_same(
 
 def test_options_are_shuffled_by_the_seed_and_the_letter_follows():
     record = {"question": "q", "options": [*"wxyz", "N/A"], "answer": "C"}
-    rows = [data.to_row("", record, data.Columns(), seed)[0] for seed in (*range(20), 0)]
+    rows = [to_row("", record, Columns(), seed)[0] for seed in (*range(20), 0)]
     assert all(f"({row.answer}) y" in row.problem and "N/A" not in row.problem for row in rows)
     assert {row.answer for row in rows} == set("ABCD") and rows[0] == rows[-1]
     pointing = record | {"options": ["w", "x", "None of the above"]}
-    assert {data.to_row("", pointing, data.Columns(), seed)[0].answer for seed in range(9)} == {"C"}
+    assert {to_row("", pointing, Columns(), seed)[0].answer for seed in range(9)} == {"C"}
 
 
 def test_a_finished_benchmark_is_skipped_only_under_the_same_settings(tmp_path, coin, capsys):
@@ -90,7 +93,7 @@ def test_a_model_may_have_a_log_beside_it_and_a_problem_must_leave_room_for_a_to
     model = shutil.copytree(coin["model"], tmp_path / "model")
     (model / "metrics.jsonl").touch()
     rows = write_lines(tmp_path / "rows.jsonl", [{"problem": "x" * 30, "answer": "1"}])
-    length = len(data.Chat(transformers.AutoTokenizer.from_pretrained(model), "base").prompt_ids("x" * 30))
+    length = len(Chat(transformers.AutoTokenizer.from_pretrained(model), BASE_PROMPT).prompt_ids("x" * 30))
     assert evaluate(tmp_path / "out", model=model, bench=rows, context=length + 1)["benchmarks"]["rows"]["tokens"] == 1
     with pytest.raises(SystemExit, match="rows.jsonl:1: .*--context"):
         evaluate(tmp_path / "out", model=model, bench=rows, context=length)
@@ -104,7 +107,7 @@ def test_a_mistyped_answer_column_is_not_replaced_by_the_solutions_box(tmp_path)
 
 def test_a_model_that_is_saved_while_it_is_read_is_not_scored(tmp_path, coin):
     model = shutil.copytree(coin["model"], tmp_path / "model")
-    weights = iter(evaluation.stored_weights(str(model), transformers.AutoConfig.from_pretrained(model), 0))
+    weights = iter(stored_weights(str(model), transformers.AutoConfig.from_pretrained(model), 0))
     next(weights)
     (model / "model.safetensors").touch()
     with pytest.raises(SystemExit, match="saved again"):

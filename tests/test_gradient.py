@@ -6,9 +6,11 @@ import pytest
 import torch
 from helpers import ARCHITECTURES, assert_engine_follows_the_trainer, load, stale_groups
 
-import rollout
 import sls
-from experiments import reference
+from experiments.bench import reference
+from support.model import full_weights
+from support.ranks import gather
+from support.scoring import Head, Pack, Sequence, micro_batches
 
 CORES = [[0, 0, 0, 0], [0, 1, 0, 0], [1, 1, 0, 0], [1, 0, 1, 1], [1, 0, 0, 0], [0, 0, 0, 0]]
 
@@ -28,7 +30,7 @@ def compare(policy, stock, groups, cfg, budget, tolerance=1e-5):
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "wide"])
 def test_the_gradient_is_the_plain_one_at_any_token_budget(models, name, monkeypatch):
-    monkeypatch.setattr(rollout.Head, "LOGITS", 1000)  # three slices of the vocabulary
+    monkeypatch.setattr(Head, "LOGITS", 1000)  # three slices of the vocabulary
     policy, cfg, _, stock = load(models(name), temperature=0.7)
     groups = stale_groups(stock, CORES, cfg.temperature)
     groups[4].demo = []
@@ -74,7 +76,7 @@ def test_updates_equal_stock_adamw_even_when_a_step_has_no_terms(models):
         norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.05)
         theirs.step()
         assert sls.update(policy, ours, step_terms, state, cfg)["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
-    for name, p in sls.full_weights(policy, torch.float32):
+    for name, p in full_weights(policy, torch.float32):
         assert (p - stock.get_parameter(name)).abs().mean() < 1e-6
 
 
@@ -87,10 +89,10 @@ def test_micro_batches_hold_everything_once_and_keep_to_the_budget():
     rng = random.Random(0)
     for _ in range(30):
         prompts = [[i] * rng.randint(1, 50) for i in range(rng.randint(0, 12))]
-        items = [[rollout.Sequence(p, [0] * rng.randint(1, 200))] for p in prompts for _ in range(rng.randint(1, 5))]
+        items = [[Sequence(p, [0] * rng.randint(1, 200))] for p in prompts for _ in range(rng.randint(1, 5))]
         budget = rng.choice([1, 100, 400, 5000])
-        shares = rollout.gather(rollout.micro_batches(items, budget))
+        shares = gather(micro_batches(items, budget))
         assert len({len(share) for share in shares}) == 1
         assert sorted(i for share in shares for batch in share for i in batch) == list(range(len(items)))
         for batch in (batch for share in shares for batch in share if len(batch) > 1):
-            assert len(rollout.Pack([items[i][0].prompt + items[i][0].completion for i in batch]).tokens) <= budget
+            assert len(Pack([items[i][0].prompt + items[i][0].completion for i in batch]).tokens) <= budget

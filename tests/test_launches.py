@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pstats
 import random
 import resource
 import signal
@@ -14,7 +15,7 @@ import pytest
 import transformers
 from helpers import ROOT, assert_same_run, command, evaluate, free_port, launch, read_lines, steps_done, train
 
-from experiments.jobs import as_arguments
+from experiments.paper.jobs import as_arguments
 
 slow = pytest.mark.slow
 
@@ -44,8 +45,15 @@ def test_eval_on_two_ranks_gives_the_same_responses(tmp_path, coin):
 
 
 def test_gpu_check_passes_at_a_toy_size(tmp_path):
-    done = launch("-m", "experiments.gpu_check", "--shape", "toy", "--length", 256, "--scratch", tmp_path, ranks=2)
+    done = launch(
+        "-m", "experiments.bench.gpu_check", "--shape", "toy", "--length", 256, "--scratch", tmp_path, ranks=2
+    )
     assert "All checks passed" in done.stdout and not list(tmp_path.iterdir())
+
+
+def test_a_profiler_gets_its_profile(tmp_path, coin):
+    launch("-m", "cProfile", "-o", tmp_path / "profile", "sls.py", *as_arguments(coin | dict(out=tmp_path / "o")))
+    assert "sample_round" in pstats.Stats(str(tmp_path / "profile")).get_stats_profile().func_profiles
 
 
 def test_a_mistake_ends_in_one_line_and_no_traceback(tmp_path):

@@ -10,8 +10,9 @@ import fake_hub
 import pytest
 from helpers import ROOT, read_lines
 
-from experiments import claims, jobs, paper
-from experiments.paper_runs import EXHIBITS
+from experiments.paper import __main__ as paper
+from experiments.paper import claims, jobs
+from experiments.paper.runs import EXHIBITS
 
 
 def test_printed_commands_share_runs_and_put_what_they_need_first(tmp_path, capsys):

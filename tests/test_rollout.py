@@ -18,7 +18,11 @@ from helpers import (
 
 import rollout
 import sls
-from experiments import reference
+from experiments.bench import reference
+from support.engine import Request
+from support.model import full_weights, weight_files
+from support.scoring import Sequence, rescore
+from support.torch_engine import TorchEngine
 
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "wide"])
@@ -35,8 +39,8 @@ def test_log_probs_are_the_trainers(models, name, temperature):
 
 def test_tokens_are_drawn_from_the_models_distribution(models):
     policy, _, sampler, stock = load(models("llama-tied"))
-    sampler.sync(sls.full_weights(policy, torch.float32))
-    [(_, rollouts)] = sampler.engine.generate([rollout.Request([5, 6, 7], 0, 1)], 5000, 0.3)
+    sampler.sync(full_weights(policy, torch.float32))
+    [(_, rollouts)] = sampler.engine.generate([Request([5, 6, 7], 0, 1)], 5000, 0.3)
     counts = Counter(r.tokens[0] for r in rollouts)
     probs = (stock(torch.tensor([[5, 6, 7]])).logits[0, -1] / 0.3).softmax(0).tolist()
     for token, p in enumerate(probs):
@@ -45,9 +49,9 @@ def test_tokens_are_drawn_from_the_models_distribution(models):
 
 def test_a_small_cache_changes_no_rollout(models):
     policy, _, sampler, _ = load(models("qwen2-tied"))
-    sampler.config.eos_token_id = list(range(8))  # so that lengths are uneven
-    sampler.sync(sls.full_weights(policy, torch.float32))
-    requests = [rollout.Request(list(range(9, 12 + 7 * i)), 10 * i, 200) for i in range(6)]
+    sampler.model.config.eos_token_id = list(range(8))  # so that lengths are uneven
+    sampler.sync(full_weights(policy, torch.float32))
+    requests = [Request(list(range(9, 12 + 7 * i)), 10 * i, 200) for i in range(6)]
 
     def tokens():
         return {i: [r.tokens for r in group] for i, group in sampler.engine.generate(requests, 3, 1.0)}
@@ -62,11 +66,11 @@ def test_a_small_cache_changes_no_rollout(models):
 def test_rope_stays_exact_at_position_8000_in_bf16(models):
     policy, _, sampler, stock = load(models("qwen2-tied"), dtype="bfloat16")
     prompt = torch.randint(256, (8000,), generator=torch.Generator().manual_seed(0)).tolist()
-    sampler.sync(sls.full_weights(policy, torch.bfloat16))
-    [(_, [sampled])] = sampler.engine.generate([rollout.Request(prompt, 0, 20)], 1, 1.0)
+    sampler.sync(full_weights(policy, torch.bfloat16))
+    [(_, [sampled])] = sampler.engine.generate([Request(prompt, 0, 20)], 1, 1.0)
     with torch.no_grad():
         exact = reference.padded_logps(stock, [(prompt, sampled.tokens)])[0][0]
-    for logps in (sampled.logps, *sls.rescore(policy, [rollout.Sequence(prompt, sampled.tokens)], 1024)):
+    for logps in (sampled.logps, *rescore(policy, [Sequence(prompt, sampled.tokens)], 1024)):
         assert (torch.tensor(logps) - exact).abs().mean() < 0.02
     for model in (policy, sampler.engine.policy):
         assert torch.equal(model.model.rotary_emb.inv_freq, stock.model.rotary_emb.inv_freq)
@@ -97,18 +101,18 @@ def test_a_model_that_would_be_scored_wrongly_is_refused_by_name(tmp_path, chang
     model = save_random_model(tmp_path, "qwen2-tied")
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | changes))
     with pytest.raises(SystemExit, match=named):
-        rollout.open_model(model, "base", rollout.Shared())
+        rollout.open_model(model, "base", sls.Settings())
 
 
 def test_pickled_weights_are_not_read(tmp_path):
     (tmp_path / "pytorch_model.bin").touch()
     with pytest.raises(SystemExit, match="safetensors"):
-        rollout.weight_files(str(tmp_path))
+        weight_files(str(tmp_path))
 
 
 def test_rollouts_are_still_batched_when_the_weights_pass_the_engines_share(models):
     _, _, sampler, _ = load(models("qwen2-tied"))
-    assert rollout.TorchEngine(sampler.config, sampler.chat, memory=1e-9).cache_tokens > 10_000
+    assert TorchEngine(sampler.model.config, memory=1e-9).cache_tokens > 10_000
 
 
 def test_a_vllm_sync_wakes_loads_and_then_resets_the_prefix_cache():

@@ -1,10 +1,10 @@
 """Whole runs, in this process: the run folder, resuming, the guards and bad input."""
 
 import errno
-import gc
 import importlib.util
 import json
 import math
+import re
 import shutil
 import time
 from statistics import fmean, pstdev
@@ -25,11 +25,15 @@ from helpers import (
     train,
     write_lines,
 )
+from safetensors.torch import load_file
 
-import rollout
+import eval as evaluation
 import run_folder
 import sls
-from experiments import reference
+from experiments import baselines
+from experiments.bench import reference
+from support.checkpoint import Checkpoint
+from support.torch_engine import TorchEngine
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +83,7 @@ def test_the_saved_model_loads_and_stops_in_plain_transformers(whole):
 
 
 def test_a_large_model_is_saved_in_shards_that_replace_the_old_ones(tmp_path, coin, whole, monkeypatch):
-    monkeypatch.setattr(run_folder, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr("support.model.SHARD_BYTES", 100_000)
     train(tmp_path, coin, epochs=3, save_every=5)
     index = json.loads((tmp_path / "model" / "model.safetensors.index.json").read_text())
     assert {path.name for path in (tmp_path / "model").glob("*.safetensors")} == set(index["weight_map"].values())
@@ -100,10 +104,10 @@ def test_stopping_after_every_step_changes_nothing(tmp_path, coin, whole, capsys
 
 
 def test_the_timer_saves_early_at_first_and_then_every_20_minutes(tmp_path, coin, monkeypatch):
-    clock, saves, save = Mock(wraps=time), [], run_folder.RunFolder.save
+    clock, saves, save = Mock(wraps=time), [], Checkpoint.save
     clock.monotonic = lambda: 30 * steps_done(tmp_path)  # a step takes half a minute
-    monkeypatch.setattr(run_folder, "time", clock)
-    monkeypatch.setattr(run_folder.RunFolder, "save", lambda *args: (saves.append(args[3]["step"]), save(*args)))
+    monkeypatch.setattr("support.checkpoint.time", clock)
+    monkeypatch.setattr(Checkpoint, "save", lambda *args: (saves.append(args[3]["step"]), save(*args)))
     train(tmp_path, coin, epochs=9, batch_size=1, steps=125)
     assert saves == [6, 17, 38, 79, 120, 125]  # the first step after 2.5, 5, 10, 20 and 20 minutes, and the last
 
@@ -112,15 +116,13 @@ def test_a_slow_start_saves_nothing_so_settings_can_change_after_a_failed_first_
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(sls, "update", Mock(side_effect=MemoryError))
         train(tmp_path, coin, save_minutes=0)
-    gc.collect()  # the failed run's lock
     assert steps_done(train(tmp_path, coin, max_new_tokens=4, steps=1)) == 1
 
 
 def test_a_run_stopped_before_its_first_save_says_that_it_starts_again(tmp_path, coin, whole, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(run_folder, "save_model", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(sls, "save_model", Mock(side_effect=KeyboardInterrupt))
         train(tmp_path, coin, epochs=3, steps=2)
-    gc.collect()  # the stopped run's lock
     assert_same_run(train(tmp_path, coin, epochs=3), whole)
     assert "starts again from step 0" in capsys.readouterr().out
 
@@ -164,7 +166,8 @@ def test_a_full_disk_leaves_the_last_save_whole(tmp_path, coin, whole, monkeypat
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(run_folder, "flush", flush)
+        for module in ("files", "model", "checkpoint"):
+            patch.setattr(f"support.{module}.flush", flush)
         train(tmp_path, coin, epochs=3, save_every=5)
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert_same_run(train(tmp_path, coin, epochs=3), whole)
@@ -190,11 +193,11 @@ def test_a_folder_is_never_mixed_or_overwritten(tmp_path, coin, monkeypatch):
     for changes, message in ((dict(lam=3, seed=1), "--lam was 2.0, now 3.0; --seed"), (dict(data=other), "--data")):
         with pytest.raises(SystemExit, match=message):
             train(run, coin, **changes)
-    with run_folder.lock(run), pytest.raises(SystemExit, match="Another run"):
+    with run_folder.claim(run), pytest.raises(SystemExit, match="Another run"):
         train(run, coin)
     with pytest.raises(SystemExit, match="other files"):
         train(tmp_path, coin)
-    monkeypatch.setattr(run_folder, "digest", lambda files: "edited")
+    monkeypatch.setattr(sls, "source_hash", lambda *files: "edited")
     with pytest.raises(SystemExit, match="source has changed.*--out.*--resume_anyway"):
         train(run, coin)
     assert files == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
@@ -207,7 +210,6 @@ def test_resume_anyway_accepts_rows_that_the_new_source_prepares_differently_but
 
     def resume(steps, **old):
         (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | old))
-        gc.collect()  # a refused run's lock
         return steps_done(train(run, coin, data=rows, steps=steps, resume_anyway=True))
 
     assert resume(2, source_hash="older", data_hash="other") == 2
@@ -225,7 +227,6 @@ def test_a_run_whose_checkpoint_was_deleted_is_not_started_again(tmp_path, coin)
         with pytest.raises(SystemExit, match="no checkpoint"):
             train(tmp_path, coin)
         (tmp_path / "checkpoint").mkdir(exist_ok=True)
-        gc.collect()  # the refused run's lock
 
 
 def test_a_reward_outside_its_stated_range_stops_the_run(tmp_path, coin, monkeypatch):
@@ -244,25 +245,25 @@ def test_a_loss_that_is_not_finite_never_reaches_the_checkpoint(tmp_path, coin, 
 
 
 def test_an_engine_with_stale_weights_stops_the_run(tmp_path, coin, monkeypatch):
-    sync, first = rollout.TorchEngine.sync, []
+    sync, first = TorchEngine.sync, []
 
     def stale(engine, weights):
         copies = [(name, tensor.clone()) for name, tensor in weights]
         first.extend([] if first else copies)
         sync(engine, first)
 
-    monkeypatch.setattr(rollout.TorchEngine, "sync", stale)
+    monkeypatch.setattr(TorchEngine, "sync", stale)
     with pytest.raises(SystemExit, match="sync failed"):
         train(tmp_path, coin)
 
 
 def test_an_engine_that_runs_another_model_stops_the_run(tmp_path, coin, monkeypatch):
-    sync = rollout.TorchEngine.sync
+    sync = TorchEngine.sync
 
     def wrong(engine, weights):
         sync(engine, ((name, 3 * tensor if name == "model.norm.weight" else tensor) for name, tensor in weights))
 
-    monkeypatch.setattr(rollout.TorchEngine, "sync", wrong)
+    monkeypatch.setattr(TorchEngine, "sync", wrong)
     with pytest.raises(SystemExit, match="from the trainer's"):
         train(tmp_path / "run", coin, model=save_random_model(tmp_path / "model", "llama-tied"))
 
@@ -290,21 +291,70 @@ def test_an_engine_that_runs_another_model_stops_the_run(tmp_path, coin, monkeyp
     ],
 )
 def test_bad_input_is_refused_in_one_line_before_the_model_loads(tmp_path, coin, monkeypatch, flags, named):
-    monkeypatch.setattr(run_folder, "model_reader", None)
+    monkeypatch.setattr(sls, "model_reader", None)
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *a: None if name == "vllm" else find_spec(name, *a))
     if flags.get("data") == "bare":
         flags = flags | {"data": write_lines(tmp_path / "bare.jsonl", [{"problem": "p", "answer": "1"}])}
     if "ranks" in flags:
         flags = {}
-        monkeypatch.setattr(rollout, "CUDA", True)  # with no device visible
+        monkeypatch.setattr("support.ranks.CUDA", True)  # with no device visible
     with pytest.raises(SystemExit, match=named) as stop:
         train(tmp_path / "run", coin | flags)
     assert "\n" not in stop.value.code
 
 
-def test_every_setting_is_a_flag_with_help(capsys):
+@pytest.mark.parametrize("module", [sls, evaluation, baselines])
+def test_every_setting_is_a_flag_whose_help_is_its_comment(capsys, module):
     with pytest.raises(SystemExit):
-        sls.main(["--help"])
-    printed = capsys.readouterr().out
-    assert all(f"--{name}" in printed for name in vars(sls.Settings()))
+        module.main(["--help"])
+    entries = {entry.split()[0].strip(","): entry for entry in capsys.readouterr().out.split("\n  --")[1:]}
+    assert entries.keys() == vars(module.Settings()).keys()
+    assert all(re.search(r"\s\s+[^\s\[]", entry) for entry in entries.values())  # more than a default
+    assert "decides" in entries["seed"] and "[auto]" in entries["dtype"]
+
+
+def freezing(adamw):
+    def optimizer(policy):
+        policy.model.embed_tokens.requires_grad_(False)
+        return adamw(policy)
+
+    return optimizer
+
+
+class Counting(torch.optim.SGD):
+    """Keeps a number in its group, and a list of odd tensors for each parameter."""
+
+    def step(self):
+        [group] = self.param_groups
+        group["count"] = group.get("count", 0) + 1
+        for p in group["params"]:
+            self.state[p].setdefault("norms", []).append(p.grad.norm().repeat(3))
+            p.grad /= group["count"] + sum(self.state[p]["norms"]).sum()
+        super().step()
+
+
+OPTIMIZERS = {
+    "frozen": freezing(sls.adamw),
+    "sgd": lambda policy: torch.optim.SGD(policy.parameters()),
+    "momentum": lambda policy: torch.optim.SGD(policy.parameters(), momentum=0.9),
+    "adafactor": lambda policy: torch.optim.Adafactor(policy.parameters()),
+    "counting": lambda policy: Counting(policy.parameters()),
+}
+
+
+@pytest.mark.parametrize(  # bfloat16 is under FSDP, where PyTorch's Adafactor cannot step
+    ("name", "dtype"),
+    [
+        ("sgd", "float32"),
+        ("adafactor", "float32"),
+        *((name, "bfloat16") for name in ("frozen", "momentum", "counting")),
+    ],
+)
+def test_a_checkpoint_holds_whatever_state_the_optimizer_has(tmp_path, coin, monkeypatch, name, dtype):
+    monkeypatch.setattr(sls, "adamw", OPTIMIZERS[name])
+    flags = coin | dict(dtype=dtype, lr=0.01)
+    train(tmp_path / "run", flags, steps=2)
+    assert_same_run(train(tmp_path / "run", flags, steps=4), train(tmp_path / "whole", flags, steps=4))
+    ours, theirs = (load_file(*tmp_path.glob(f"{run}/checkpoint/*/weights-0*")) for run in ("run", "whole"))
+    assert all(torch.equal(ours[key], theirs[key]) for key in theirs)

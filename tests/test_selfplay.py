@@ -1,14 +1,20 @@
+from statistics import fmean
+
 import pytest
 import torch
 import transformers
 from helpers import load, read_lines
-from safetensors.torch import load_file
 
-import rollout
 import sls
-from experiments import reference, selfplay
-from experiments.calculator import calculate
-from experiments.selfplay import Episode, Question
+from experiments.bench import reference
+from experiments.selfplay import __main__ as selfplay
+from experiments.selfplay import game as rules
+from experiments.selfplay.calculator import calculate
+from experiments.selfplay.game import Episode, Question
+from support.engine import Rollout
+from support.model import stored_weights
+from support.ranks import start_ranks
+from support.scoring import Sequence, rescore
 
 
 @pytest.mark.parametrize(
@@ -43,7 +49,7 @@ def attempt(calls, text=r"\boxed{1}"):
     ],
 )
 def test_the_answerers_reward_has_its_worked_values(episode, correct, reward):
-    assert selfplay.answerer_reward(episode, correct) == pytest.approx(reward)
+    assert rules.answerer_reward(episode, correct) == pytest.approx(reward)
 
 
 def test_the_questioners_reward_has_its_worked_values():
@@ -51,12 +57,12 @@ def test_the_questioners_reward_has_its_worked_values():
     hard, twin = (Question(attempt(0, "1+1"), "1", attempts, [True, True, False, False]) for _ in "ab")
     batch = [hard, twin, Question(attempt(0, "2+2"), "1", attempts, [False] * 4), Question(attempt(0, "?"))]
     expected = [1 - (3.0 / 4) / 1.6 - 1 / 4] * 2 + [0, -1]
-    assert [selfplay.questioner_reward(question, batch) for question in batch] == pytest.approx(expected)
+    assert [rules.questioner_reward(question, batch) for question in batch] == pytest.approx(expected)
 
 
 @pytest.fixture
 def game(checker):
-    rollout.start_ranks()
+    start_ranks()
     return selfplay.Game(selfplay.configure([]), 0, checker)
 
 
@@ -74,7 +80,7 @@ def test_a_call_is_answered_in_mid_response_and_what_was_sampled_past_it_is_drop
     class Scripted:
         def generate(self, requests, n, temperature):
             seen.append(requests[0].prompt)
-            yield 0, [rollout.Rollout(tokens := next(replies), [-1.0] * len(tokens))]
+            yield 0, [Rollout(tokens := next(replies), [-1.0] * len(tokens))]
 
         def sleep(self):
             pass
@@ -94,7 +100,7 @@ def test_the_calculators_tokens_get_no_loss(models):
     logps = reference.padded_logps(stock, [(each.prompt, each.tokens) for each in episodes])[0]
     for episode, row in zip(episodes, logps, strict=True):
         episode.logps = row[episode.own].tolist()
-    terms = selfplay.grpo_terms(episodes, [1.4, 0.0], 1.0, cfg)
+    terms = rules.grpo_terms(episodes, [1.4, 0.0], 1.0, cfg)
     (-(logps[0, [0, 1, 4]].mean() - logps[1, :2].mean()) / 2).backward()
     sls.backward(policy, terms, 100)
     assert reference.gradient_error(policy, stock) < 1e-5
@@ -110,15 +116,40 @@ def test_another_model_goes_through_a_round(tmp_path, coin, capsys):
     assert capsys.readouterr().out.splitlines()[-1].startswith("Held-out accuracy without the tool: ")
 
 
+@pytest.mark.parametrize("learning", [True, False])
+def test_each_player_moves_toward_what_earned_it_more_unless_it_is_frozen(game, monkeypatch, tmp_path, learning):
+    """Every step has a valid and an invalid question, and a right and a wrong attempt."""
+    start = dict(stored_weights("tiny", game.model.config, 0))
+    players = {}
+
+    def logps(player, episode):
+        return rescore(player.policy, [Sequence(episode.prompt, episode.tokens)], 100)[0]
+
+    def episode(player, role, message, text):
+        made = game.begin(role, message)
+        made.extend(game.chat.demo_ids(text), [])
+        made.text, made.logps = text, logps(player, made)
+        return made
+
+    def exchange(questioner, judge, answerer):
+        attempts = [episode(answerer, "free", "1+1", text) for text in (r"\boxed{2}", r"\boxed{3}")]
+        valid, invalid = (episode(questioner, "ask", "", text) for text in ("1+1", "???"))
+        players.setdefault("questioner", (questioner, valid, invalid))
+        players.setdefault("answerer", (answerer, *attempts))
+        return [Question(valid, "2", attempts, [True, False]), Question(invalid)]
+
+    monkeypatch.setattr(game, "exchange", exchange)
+    game.settings.rounds, game.settings.steps, game.settings.eval_problems = 1, 2, 1
+    list(selfplay.train(game, lambda: start, learning, tmp_path))
+    for name, (player, better, worse) in players.items():
+        gain = fmean(logps(player, better)) - fmean(better.logps) - fmean(logps(player, worse)) + fmean(worse.logps)
+        assert gain > 0.01 if learning or name == "answerer" else gain == 0
+
+
 @pytest.mark.slow
-def test_both_players_learn_unless_the_questioner_is_frozen(tmp_path):
-    selfplay.main(["--questioner", "learning", "frozen", "--rounds", "2", "--out", str(tmp_path)])
-    [learning], [frozen] = (tmp_path.glob(f"{kind}-seed1-*") for kind in ("learning", "frozen"))
-    warmed, *trained = (
-        load_file(folder / "model.safetensors")["model.norm.weight"]
-        for folder in (frozen / "questioner", frozen / "answerer", learning / "questioner", learning / "answerer")
-    )
-    assert not any(torch.equal(warmed, weights) for weights in trained)
-    first, last = read_lines(learning / "metrics.jsonl")[1:]
+def test_after_the_warm_up_most_questions_are_valid_and_agreed_answers_are_right(tmp_path):
+    selfplay.main(["--rounds", "2", "--out", str(tmp_path)])
+    [run] = tmp_path.glob("learning-seed1-*")
+    first, last = read_lines(run / "metrics.jsonl")[1:]
     assert last["valid"] > 0.7 and last["agreed_is_right"] > 0.5 and 0 < first["tool_calls"] < 1
-    assert transformers.AutoModelForCausalLM.from_pretrained(learning / "answerer").config.hidden_size == 64
+    assert transformers.AutoModelForCausalLM.from_pretrained(run / "answerer").config.hidden_size == 64

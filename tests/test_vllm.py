@@ -6,7 +6,7 @@ import sys
 import pytest
 from helpers import ROOT, assert_engine_follows_the_trainer, assert_greedy_matches_generate, launch, load, read_lines
 
-from experiments.jobs import as_arguments
+from experiments.paper.jobs import as_arguments
 
 pytestmark = pytest.mark.vllm
 
@@ -38,7 +38,7 @@ def test_training_and_evaluating_with_vllm(coin, devices, tmp_path):
 
 
 def test_gpu_check_covers_vllm(tmp_path):
-    done = launch("-m", "experiments.gpu_check", "--shape", "toy", "--length", 256, "--scratch", tmp_path)
+    done = launch("-m", "experiments.bench.gpu_check", "--shape", "toy", "--length", 256, "--scratch", tmp_path)
     assert "vllm engine, second sync" in done.stdout
 
 

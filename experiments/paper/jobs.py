@@ -1,4 +1,4 @@
-"""For paper.py: runs each job once, after those that it needs, and keeps a summary of it."""
+"""Runs each job once, after those that it needs, and keeps a summary of it."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from run_folder import write
+from support.files import Json, write
 
 
 class Job(NamedTuple):
@@ -22,7 +22,7 @@ class Job(NamedTuple):
     identity: list[str]  # its arguments with --extra, which also changes the models that eval.py scores
 
 
-def as_arguments(flags: dict[str, Any]) -> list[str]:
+def as_arguments(flags: Json) -> list[str]:
     """A command line's words. A flag whose value is None is left out."""
     words = []
     for name, value in flags.items():
@@ -50,14 +50,14 @@ def execute(job: Job, cfg: Any) -> None:
 class Runner:
     """Gets the summary of each job that is asked for. One that is on file is used, even if its run is not here."""
 
-    def __init__(self, cfg: Any, summarise: Callable[[Path], dict[str, Any]]) -> None:
+    def __init__(self, cfg: Any, summarise: Callable[[Path], Json]) -> None:
         self.cfg, self.summarise, self.root = cfg, summarise, Path(cfg.out) / cfg.scale
         self.results = Path(cfg.results or self.root / "results")
         self.jobs: dict[Path, Job] = {}
         self.started: dict[Path, Future[None]] = {}
         self.pool = ThreadPoolExecutor(cfg.parallel)
 
-    def add(self, module: str, folder: Path, flags: dict[str, Any], result: str) -> Path:
+    def add(self, module: str, folder: Path, flags: Json, result: str) -> Path:
         """Declares a job without running it. From then on, its folder stands for it."""
         arguments = as_arguments(flags | {"out": folder})
         needs = list(dict.fromkeys(Path(word).parent for word in arguments[:-1] if Path(word).parent in self.jobs))
@@ -72,7 +72,7 @@ class Runner:
         words = [word.removeprefix(f"{self.root}/") for word in (job.module, *job.identity)]
         return self.results / "runs" / f"{name}.json", shlex.join(words)
 
-    def on_file(self, folder: Path) -> dict[str, Any] | None:
+    def on_file(self, folder: Path) -> Json | None:
         path, wanted = self.record(folder)
         summary = json.loads(path.read_text()) if path.exists() else None
         return summary if summary and summary["command"] == wanted else None

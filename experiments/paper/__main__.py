@@ -3,22 +3,23 @@
     python -m experiments.paper --only table2 figure4               # small: the built-in task, on any machine
     python -m experiments.paper --scale paper --only table2 --print # the commands, for a cluster's scheduler
 
-Runs are shared between tables. Finished ones are skipped, and the others resume. paper_runs.py declares them.
+Runs are shared between tables. Finished ones are skipped, and the others resume. runs.py declares them.
 """
 
 import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import data
 import eval as evaluation
-from experiments import claims, exhibits, paper_runs
-from experiments.jobs import Runner
-from experiments.paper_runs import EXHIBITS, LARGE, SMALL, START, STARTS, TEST, Entry, Exhibit
+from experiments.paper import claims, exhibits, runs
+from experiments.paper.jobs import Runner
+from experiments.paper.runs import EXHIBITS, LARGE, SMALL, START, STARTS, TEST, Entry, Exhibit
 from run_folder import parse_flags, run_command
 from sls import PRESETS
+from support.files import Json
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Settings:
     results: str = ""  # gets the tables, the pictures and a summary of each run: OUT/SCALE/results
 
 
-SUITES: dict[str, dict[str, dict[str, Any]]] = {  # flags of eval.py
+SUITES: dict[str, dict[str, Json]] = {  # flags of eval.py
     "paper": {
         "main": dict(bench=evaluation.PAPER),
         "nft": dict(bench=["aime24", "math500", "aime25", "amc23", "olympiadbench", "minerva"]),
@@ -56,7 +57,7 @@ class Plan:
         self.root, self.jobs, self.add = runner.root, runner.jobs, runner.add
         self.lr: dict[str, float] = {}  # each method's, once its search is done
 
-    def train(self, name: str, flags: dict[str, Any]) -> Path:
+    def train(self, name: str, flags: Json) -> Path:
         return self.add("experiments.baselines", self.root / name, flags, "benchmarks/results.json")
 
     def entries(self, exhibit: Exhibit) -> list[Entry]:
@@ -76,13 +77,13 @@ class Plan:
         return start, str(model)
 
     def levels(self) -> Path:
-        source: dict[str, Any] = dict(data=[data.GSM8K, data.OPENR1], paper_filters=True)
+        source: Json = dict(data=[data.GSM8K, data.OPENR1], paper_filters=True)
         if self.small:
             source = dict(preset="demo", data=TEST, rows=[6000, 6000])
         flags = {"model": self.model(LARGE)[1], **source}
         return self.add("experiments.levels", self.root / "levels", flags, "rest-1.jsonl")
 
-    def method_flags(self, method: str) -> dict[str, Any]:
+    def method_flags(self, method: str) -> Json:
         flags = dict(SMALL, lr=self.lr.get(method)) if self.small else dict(preset="paper", bench=["math500"])
         if not method.startswith("sft"):
             return flags | {"epochs": 1}
@@ -91,8 +92,8 @@ class Plan:
         return flags
 
     def search(self, method: str) -> dict[float, Path]:
-        shared = self.method_flags(method) | dict(method=method, model=self.model(LARGE)[1]) | paper_runs.SEARCH
-        return {lr: self.train(f"search-{method}-lr_{lr:g}", shared | {"lr": lr}) for lr in paper_runs.LEARNING_RATES}
+        shared = self.method_flags(method) | dict(method=method, model=self.model(LARGE)[1]) | runs.SEARCH
+        return {lr: self.train(f"search-{method}-lr_{lr:g}", shared | {"lr": lr}) for lr in runs.LEARNING_RATES}
 
     def run(self, entry: Entry, seed: int) -> Path:
         """The folder of the entry's training run, or just a place for the scores of a model that is not trained."""

@@ -1,4 +1,4 @@
-"""For paper.py: boils each run down to a small summary, and turns summaries into tables and figures."""
+"""Boils each run down to a small summary, and turns summaries into tables and figures."""
 
 import json
 from itertools import accumulate
@@ -7,12 +7,13 @@ from statistics import fmean
 from typing import Any
 
 from eval import OUT_OF_DISTRIBUTION
-from experiments.paper_runs import Entry, Exhibit
-from experiments.plot import curve, read_log
+from experiments.paper.runs import Entry, Exhibit
+from experiments.plot import curve
 from experiments.tables import Values, markdown, over_seeds, save, write_figure, write_table
 from rewards import REWARDS
+from support.files import Json, read_lines
 
-Summary = dict[str, Any]
+Summary = Json
 
 
 def summarise(folder: Path) -> Summary:
@@ -22,7 +23,7 @@ def summarise(folder: Path) -> Summary:
     kept = ("problems", "accuracy", "stderr", "format", "format_stderr", "type", "pass_at", "cut_off", "tokens")
     summary: Summary = {"benchmarks": {name: {key: s.get(key) for key in kept} for name, s in scores.items()}}
     if trained:
-        lines = list(read_log(folder / "metrics.jsonl"))
+        lines = list(read_lines(folder / "metrics.jsonl"))
         ranks = json.loads((folder / "config.json").read_text())["ranks"]
         seconds = [0.0, *accumulate(ranks * (line["seconds"] - line["time_eval"]) for line in lines)]
         demonstrations = [0, *(line["demonstrations"] for line in lines)]

@@ -13,20 +13,24 @@ import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
+from torch.optim import Optimizer
 
 import data
 import rollout
 import run_folder
 import sls
-from experiments import reference
-from experiments.random_models import SHAPES
-from rewards import Checker
-from rollout import CUDA, DEVICE, RANK, WORLD, Sequence, gather
-from run_folder import say
+from experiments.bench import reference
+from experiments.bench.random_models import SHAPES
+from support import toy
+from support.checkpoint import Checkpoint
+from support.console import RANK, WORLD, say
+from support.model import Model, fill, full_weights, model_reader
+from support.ranks import CUDA, DEVICE, barrier, gather, gather_lists, own_rows, start_ranks
+from support.scoring import Policy, Sequence, rescore
+from support.workers import Checker
 
 PEAK_TFLOPS = {"A100": 312, "A800": 312, "H100 PCIe": 756, "H100": 989, "H800": 989, "H200": 989}  # dense bf16
 
@@ -49,11 +53,9 @@ def report(passed: bool, what: str) -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def load(cfg: sls.Settings) -> tuple[Any, Any, data.Chat]:
-    config, chat = rollout.open_model(cfg.model, cfg.reward, cfg)
-    policy = sls.shard(config, cfg)
-    run_folder.fill(policy.named_parameters(), run_folder.model_reader(cfg.model, config, 0))
-    return policy, config, chat
+def load(cfg: sls.Settings) -> tuple[Policy, Model]:
+    model, cfg = rollout.open_model(cfg.model, cfg.reward, cfg)
+    return sls.shard(model, model_reader(cfg.model, model.config, 0), cfg), model
 
 
 def check_gradient(cfg: sls.Settings) -> None:
@@ -76,7 +78,7 @@ def check_gradient(cfg: sls.Settings) -> None:
         report(error < tolerance, f"the {dtype} gradient is {error:.1e} of its norm from the plain formula's")
 
 
-def check_long_sequences(policy: Any, optimizer: Any, cfg: sls.Settings, check: Settings) -> None:
+def check_long_sequences(policy: Policy, optimizer: Optimizer, cfg: sls.Settings, check: Settings) -> None:
     rng, config, state = random.Random(0), policy.model.config, sls.State(1, lr=cfg.lr)
     demos = [[rng.randrange(config.vocab_size) for _ in range(check.length)] for _ in range(4 * WORLD)]
     terms = [term for i, demo in enumerate(demos) for term in sls.sft_terms(sls.Group("", 0, 0, [i], demo), 0.25)]
@@ -84,7 +86,7 @@ def check_long_sequences(policy: Any, optimizer: Any, cfg: sls.Settings, check: 
     for _ in range(2):  # the first step warms up
         start = time.perf_counter()
         losses.append(sls.update(policy, optimizer, terms, state, cfg)["loss"])
-        gather(None)
+        barrier()
         if CUDA:
             torch.cuda.synchronize()
     rate = 4 * check.length / (time.perf_counter() - start)
@@ -97,36 +99,39 @@ def check_long_sequences(policy: Any, optimizer: Any, cfg: sls.Settings, check: 
     report(losses[1] < losses[0], f"{check.length:,}-token sequences train: {speed}")
 
 
-def check_resuming(policy: Any, optimizer: Any, cfg: sls.Settings) -> None:
+def check_resuming(policy: Policy, optimizer: Optimizer, cfg: sls.Settings) -> None:
     def sums() -> list[float]:
-        kinds = run_folder.checkpoint_tensors(policy, optimizer).values()
-        return [rollout.own_rows(t).abs().sum(dtype=torch.float64).item() for kind in kinds for t in kind.values()]
+        tensors = [t for p in policy.parameters() for t in (p, *map(optimizer.state[p].get, ("exp_avg", "exp_avg_sq")))]
+        return [own_rows(t).abs().sum(dtype=torch.float64).item() for t in tensors]
 
-    folder, before, start = run_folder.RunFolder(cfg, sls.FREE, [sls]), sums(), time.perf_counter()
-    folder.resume(policy, optimizer)
-    folder.save(policy, optimizer, {"step": 2})
+    before, start = sums(), time.perf_counter()
+    Checkpoint(Path(cfg.out), 0, 0).save(policy, optimizer, {"step": 2}, {})
+    saving = time.perf_counter() - start
     optimizer.state.clear()
     for p in policy.parameters():
         p.detach().zero_()
-    state = folder.resume(policy, optimizer)
-    what = f"weights and Adam's moments survive saving and resuming: {time.perf_counter() - start:.0f} s"
-    report(state == {"step": 2} and sums() == before, what)
-    folder.close()
+    checkpoint = Checkpoint(Path(cfg.out), 0, 0)
+    fill(policy.named_parameters(), checkpoint.reader())
+    checkpoint.restore(policy, optimizer)
+    seconds = f"{saving:.0f} s and {time.perf_counter() - start - saving:.0f} s"
+    report(sums() == before, f"weights and Adam's moments survive saving and resuming: {seconds}")
 
 
-def check_engine(policy: Any, sampler: rollout.Sampler, cfg: sls.Settings) -> None:
+def check_engine(policy: Policy, sampler: rollout.Sampler, cfg: sls.Settings) -> None:
     """Twice, with a large update and a sleep in between, so that stale weights or a stale cache would show."""
-    problems = [rollout.Problem(sampler.chat.prompt_ids(f"{i} + {i} " * 8), "0", str(i)) for i in range(16 * WORLD)]
+    problems = [
+        rollout.Problem(sampler.model.chat.prompt_ids(f"{i} + {i} " * 8), "0", str(i)) for i in range(16 * WORLD)
+    ]
     for attempt in ("first", "second"):
         for name, p in policy.named_parameters():
             p.detach().mul_(-1 if name.endswith(("v_proj.weight", "down_proj.weight")) else 1)
-        sampler.sync(sls.full_weights(policy, sampler.config.dtype))
+        sampler.sync(full_weights(policy, sampler.model.config.dtype))
         start = time.perf_counter()
         mine = [(problems[i].prompt, r.rollout) for i, group in sampler.sample(problems, 4, 1.0) for r in group]
         rate = sum(len(sampled.tokens) for _, sampled in mine) / (time.perf_counter() - start)
         sampler.engine.sleep()
-        some = rollout.gather_lists(mine[:4])
-        ours = sls.rescore(policy, [Sequence(prompt, sampled.tokens) for prompt, sampled in some], cfg.token_budget)
+        some = gather_lists(mine[:4])
+        ours = rescore(policy, [Sequence(prompt, sampled.tokens) for prompt, sampled in some], cfg.token_budget)
         theirs = torch.tensor([logp for _, sampled in some for logp in sampled.logps])
         gap = (torch.tensor([logp for row in ours for logp in row]) - theirs).abs().mean().item()
         what = f"{sampler.cfg.engine} engine, {attempt} sync: log-prob gap {gap:.1e}, {rate:,.0f} tokens/s per rank"
@@ -139,19 +144,19 @@ def run_checks(check: Settings, scratch: Path) -> None:
         with DEVICE:
             model = transformers.AutoModelForCausalLM.from_config(SHAPES[check.shape], dtype=torch.bfloat16)
         model.save_pretrained(scratch / "model")
-        data.builtin_tokenizer().save_pretrained(scratch / "model")
+        toy.tokenizer(data.stock_phrases()).save_pretrained(scratch / "model")
         del model
-    gather(None)
+    barrier()
     sizes = dict(context=2 * check.length, max_new_tokens=check.length // 32, dtype="bfloat16")
     cfg = sls.configure(dict(model=str(scratch / "model"), out=str(scratch / "run"), **sizes))
     check_gradient(cfg)
-    policy, config, chat = load(cfg)
+    policy, opened = load(cfg)
     optimizer = sls.adamw(policy)
     check_long_sequences(policy, optimizer, cfg, check)
     check_resuming(policy, optimizer, cfg)
     checker = Checker()
     for engine in ("torch", "vllm") if importlib.util.find_spec("vllm") else ("torch",):
-        check_engine(policy, rollout.Sampler(config, chat, checker, replace(cfg, engine=engine)), cfg)  # type: ignore[arg-type]
+        check_engine(policy, rollout.Sampler(opened, checker, replace(cfg, engine=engine)), cfg)  # type: ignore[arg-type]
     checker.close()
     say("All checks passed." + ("" if engine == "vllm" else " vLLM is not installed, and was not checked."))
 
@@ -160,13 +165,13 @@ def main(argv: list[str] | None = None) -> None:
     check = Settings(**run_folder.parse_flags(Settings, __doc__, argv))
     if not CUDA and check.shape == Settings.shape:
         sys.exit("No GPU is visible. To try the check itself on a CPU, add --shape toy --length 256.")
-    rollout.start_ranks()
+    start_ranks()
     say(f"{WORLD} x {torch.cuda.get_device_name() if CUDA else 'CPU'}, torch {torch.__version__}")
     Path(check.scratch).mkdir(parents=True, exist_ok=True)
-    scratch = Path(gather(None if RANK else tempfile.mkdtemp(prefix="gpu-check-", dir=check.scratch))[0])
+    scratch = Path(gather("" if RANK else tempfile.mkdtemp(prefix="gpu-check-", dir=check.scratch))[0])
     try:
         run_checks(check, scratch)
-        gather(None)
+        barrier()
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

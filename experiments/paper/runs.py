@@ -5,10 +5,12 @@ Every result here is from Yang et al. (2026), or for `nft_table` from Chen et al
 
 from typing import Any, NamedTuple
 
+from support.files import Json
+
 
 class Entry(NamedTuple):
     label: str
-    flags: dict[str, Any]  # of experiments.baselines. With no method, the model is evaluated as it is
+    flags: Json  # of experiments.baselines. With no method, the model is evaluated as it is
     published: str = ""  # the paper's value for each column
 
 
@@ -30,19 +32,19 @@ def both_sizes(label: str, method: str | None, small: str = "", large: str = "",
 # The small scale's protocol (docs/results.md). A brief SFT run of the tiny model stands in for each pretrained one.
 TEST = ["builtin:easy", "builtin:hard"]  # as --data, these names mean the training split
 VALIDATION = [f"{name}:validation" for name in TEST]
-START: dict[str, Any] = dict(
+START: Json = dict(
     preset="demo", method="sft", data=TEST, rows=[18000, 6000], bench=VALIDATION, eval_every=0, steps=440, lr=2e-3
 )
 STARTS = {"Qwen2.5-Math-1.5B": 2, "Qwen2.5-Math-7B": 2, "small only": 2, "Qwen2.5-7B": 0, "Qwen3-4B-Base": 1}  # seeds
-SMALL: dict[str, Any] = dict(preset="demo", data=TEST, rows=[3200, 3200], bench=TEST, eval_every=20, eval_problems=150)
+SMALL: Json = dict(preset="demo", data=TEST, rows=[3200, 3200], bench=TEST, eval_every=20, eval_problems=150)
 LEARNING_RATES = (1e-4, 4e-4, 1.6e-3)  # each method tries all three, and keeps its best on VALIDATION
-SEARCH: dict[str, Any] = dict(seed=0, bench=VALIDATION, eval_every=0)
+SEARCH: Json = dict(seed=0, bench=VALIDATION, eval_every=0)
 
 LARGE = "Qwen2.5-Math-7B"
 SCORES = ["benchmarks"]  # a column for each benchmark of the suite, and their average
 OTHER_BASELINES = ["dr_grpo", "chord_phi", "hpt", "nft", "rft", "dpo"]  # not in the paper's tables
-APPENDIX_D: dict[str, Any] = dict(model=LARGE, eval_every=20)
-ONLINE: dict[str, Any] = APPENDIX_D | dict(level="all", steps=120)  # filtered as they are sampled
+APPENDIX_D: Json = dict(model=LARGE, eval_every=20)
+ONLINE: Json = APPENDIX_D | dict(level="all", steps=120)  # filtered as they are sampled
 ALPHAS = [
     run("Random", "sls", "73.5 9.1 9.4 47.5 34.9 18.9 23.2 90.7", reward="format", alpha="random"),
     run("Static", "sls", "75.8 11.2 9.3 45.0 35.3 27.5 21.2 87.3", reward="format", alpha=0.5),

@@ -1,6 +1,6 @@
 """SLS's loss the slow way: a stock transformers model, one padded batch, and the paper's formulas in tensors.
 
-It shares no code with sls.py. The tests and `make gpu-check` compare gradients with it.
+It shares no formula with sls.py. The tests and `make gpu-check` compare gradients with it.
 """
 
 import math
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rollout import whole
+from sls import Group
+from support.ranks import whole
 
 
 def padded_logps(
@@ -24,7 +25,7 @@ def padded_logps(
     return pad_sequence(rows, batch_first=True), pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
 
 
-def rollout_ratios(model: Any, groups: list[Any], temperature: float) -> tuple[Tensor, Tensor]:
+def rollout_ratios(model: Any, groups: list[Group], temperature: float) -> tuple[Tensor, Tensor]:
     """log rho and the mask, each [prompts, G, tokens]."""
     logps, mask = padded_logps(model, [(g.prompt, r) for g in groups for r in g.responses], temperature)
     old = pad_sequence([torch.tensor(row) for g in groups for row in g.logps], batch_first=True).to(model.device)
@@ -32,7 +33,7 @@ def rollout_ratios(model: Any, groups: list[Any], temperature: float) -> tuple[T
 
 
 def sls_loss(
-    model: Any, groups: list[Any], R_range: float = 1.0, temperature: float = 1.0, ratio: str = "token"
+    model: Any, groups: list[Group], R_range: float = 1.0, temperature: float = 1.0, ratio: str = "token"
 ) -> Tensor:
     R = torch.tensor([g.rewards for g in groups], dtype=torch.float64, device=model.device)
     M = torch.tensor([g.core for g in groups], dtype=torch.float64, device=model.device).mean(1)
@@ -55,8 +56,8 @@ def sls_loss(
     return ((1 - alpha) * sft + alpha * rl).mean()
 
 
-def gradient_error(policy: Any, model: Any) -> float:
+def gradient_error(policy: torch.nn.Module, model: Any) -> float:
     """The distance from the sharded policy's gradient to the stock model's, over the latter's norm."""
-    ours = dict(policy.named_parameters())
-    error = sum((whole(ours[name].grad) - p.grad).square().sum() for name, p in model.named_parameters())
+    ours = {name: whole(p.grad) for name, p in policy.named_parameters() if p.grad is not None}
+    error = sum((ours[name] - p.grad).square().sum() for name, p in model.named_parameters())
     return math.sqrt(error / sum(p.grad.square().sum() for p in model.parameters()))

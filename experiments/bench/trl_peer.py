@@ -1,4 +1,4 @@
-"""The peers that bench.py times: TRL's GRPOTrainer, the same with SLS added, and batched `generate`."""
+"""The peers that experiments.bench times: TRL's GRPOTrainer, the same with SLS added, and batched `generate`."""
 
 import math
 import time
@@ -11,10 +11,14 @@ from datasets import Dataset
 from math_verify import parse, verify
 from trl import GRPOConfig, GRPOTrainer
 
-from data import Chat, Row
 from eval import TEMPERATURE
-from rewards import BASE_PROMPT, Checker
-from rollout import CUDA, DEVICE
+from rewards import BASE_PROMPT
+from sls import Settings
+from support.chat import Chat
+from support.files import Json
+from support.layouts import Row
+from support.ranks import CUDA, DEVICE
+from support.workers import Checker
 
 
 def conversation(row: Row) -> list[dict[str, str]]:
@@ -42,7 +46,7 @@ class SLSTrainer(TimedGRPO):
         self.rewards = super()._calculate_rewards(*args)
         return self.rewards
 
-    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+    def _generate_and_score_completions(self, inputs: list[Json]) -> Json:
         batch, G = super()._generate_and_score_completions(inputs), self.num_generations
         R = self.rewards.view(-1, G)
         M, D = R.mean(1, keepdim=True), R.std(1, correction=0, keepdim=True)
@@ -53,7 +57,7 @@ class SLSTrainer(TimedGRPO):
         advantages = (alpha * (R - M) / D.clamp(min=1e-9)).flatten()
         return batch | {"advantages": advantages, "sft_weight": sft_weight.flatten(), "row": torch.arange(len(inputs))}
 
-    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    def _compute_loss(self, model: Any, inputs: Json) -> torch.Tensor:
         sequences = self.args.per_device_train_batch_size * self.current_gradient_accumulation_steps
         for i in inputs["sft_weight"].nonzero().flatten().tolist():
             prompt = inputs["prompt_ids"][i][inputs["prompt_mask"][i].bool()]
@@ -66,10 +70,10 @@ class SLSTrainer(TimedGRPO):
         return super()._compute_loss(model, inputs)
 
 
-def time_trl(side: str, cfg: Any, rows: list[Row], micro_batch: int) -> dict[str, Any]:
+def time_trl(side: str, cfg: Settings, rows: list[Row], micro_batch: int) -> Json:
     """One step on these rows, after a short warm-up that also allocates Adam's state."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model)
-    chat, checker = Chat(tokenizer, "base"), Checker()
+    chat, checker = Chat(tokenizer, BASE_PROMPT), Checker()
     spent = TimedGRPO.spent
 
     def reward(completions: list[Any], answer: list[str], completion_ids: list[Any], **_: Any) -> list[float]:
@@ -120,7 +124,7 @@ def time_trl(side: str, cfg: Any, rows: list[Row], micro_batch: int) -> dict[str
     return {**spent, "train": spent["seconds"] - spent["sample"]}
 
 
-def time_generate(cfg: Any, rows: list[Row]) -> dict[str, Any]:
+def time_generate(cfg: Settings, rows: list[Row]) -> Json:
     """avg@k as people usually write it: one left-padded batch through `generate`, then math-verify."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(cfg.model, padding_side="left")
     dtype = torch.bfloat16 if CUDA else torch.float32

@@ -16,7 +16,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import transformers
@@ -25,9 +25,13 @@ import data
 import eval as evaluation
 import rollout
 import sls
-from experiments.random_models import save_rigged
-from rewards import Checker
-from run_folder import json_lines, parse_flags, run_command
+from experiments.bench.random_models import save_rigged
+from run_folder import parse_flags, run_command
+from support.files import Json, json_lines
+from support.layouts import Columns, Notes, Row
+from support.model import stored_weights
+from support.ranks import CUDA, start_ranks
+from support.workers import Checker
 
 
 class Workload(NamedTuple):
@@ -68,7 +72,7 @@ class Settings:
     worker: list[str] = field(default_factory=list)  # WORKLOAD SIDE REPEAT: take one timing, in this process
 
 
-def time_training(cfg: sls.Settings, warm_up: list[data.Row], rows: list[data.Row]) -> dict[str, Any]:
+def time_training(cfg: sls.Settings, warm_up: list[Row], rows: list[Row]) -> Json:
     """The second of two steps through sls.train. The first warms up, as the peer does."""
 
     def whole_rounds(groups: list[sls.Group], state: sls.State, cfg: sls.Settings, last: bool) -> sls.Steps:
@@ -82,23 +86,23 @@ def time_training(cfg: sls.Settings, warm_up: list[data.Row], rows: list[data.Ro
     return {"seconds": line["seconds"], "tokens": line["tokens_generated"]} | phases
 
 
-def time_evaluation(cfg: sls.Settings, rows: list[data.Row]) -> dict[str, Any]:
+def time_evaluation(cfg: sls.Settings, rows: list[Row]) -> Json:
     """What eval.py does between loading the model and writing its files."""
-    config, chat = rollout.open_model(cfg.model, "base", cfg)
-    rollout.start_ranks()
-    sampler = rollout.Sampler(config, chat, Checker(), cfg)
-    sampler.sync(evaluation.stored_weights(cfg.model, config, cfg.seed))
+    model, cfg = rollout.open_model(cfg.model, "base", cfg)
+    start_ranks()
+    sampler = rollout.Sampler(model, Checker(), cfg)
+    sampler.sync(stored_weights(cfg.model, model.config, cfg.seed))
     start = time.perf_counter()
     lines = evaluation.run_benchmark(sampler, evaluation.Benchmark("E", rows, cfg.group_size), evaluation.TEMPERATURE)
     seconds = time.perf_counter() - start
     return {"seconds": seconds, "sample": seconds, "tokens": sum(line["tokens"] for line in lines)}
 
 
-def take_timing(bench: Settings, name: str, side: str, repeat: int) -> dict[str, Any]:
+def take_timing(bench: Settings, name: str, side: str, repeat: int) -> Json:
     work, scratch = WORKLOADS[name], Path(bench.out) / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    source = data.prepare(bench.data, data.Columns(), data.Recipe("base"), None, Checker(), data.Notes())
+    source = data.prepare(bench.data, Columns(), data.Recipe("base"), None, Checker(), Notes())
     pool = [next(source) for _ in range((repeat + 2) * work.prompts + work.padding)]
     rows = []
     for i, row in enumerate(pool[: len(pool) - work.padding]):
@@ -114,14 +118,14 @@ def take_timing(bench: Settings, name: str, side: str, repeat: int) -> dict[str,
     if side == "ours":
         result = time_evaluation(cfg, rows) if "generate" in work.peers else time_training(cfg, warm_up, rows)
     else:
-        from experiments import trl_peer
+        from experiments.bench import trl_peer
 
         if side == "generate":
             result = trl_peer.time_generate(cfg, rows)
         else:
             result = trl_peer.time_trl(side, cfg, rows, bench.micro_batch)
     resident = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    peak = torch.cuda.max_memory_allocated() if rollout.CUDA else resident
+    peak = torch.cuda.max_memory_allocated() if CUDA else resident
     return result | {"peak_gb": peak / 1e9}
 
 
@@ -136,7 +140,7 @@ def model_of(bench: Settings, work: Workload) -> str | Path:
     return folder
 
 
-def report(name: str, timings: dict[str, list[dict[str, Any]]]) -> None:
+def report(name: str, timings: dict[str, list[Json]]) -> None:
     for side, runs in timings.items():
         typical = {key: median(run[key] for run in runs) for key in runs[0]}
         seconds, tokens, peak = (typical.pop(key) for key in ("seconds", "tokens", "peak_gb"))
@@ -153,7 +157,7 @@ def main() -> None:
         name, side, repeat = bench.worker
         (out / f"{'-'.join(bench.worker)}.json").write_text(json.dumps(take_timing(bench, name, side, int(repeat))))
         return
-    if bench.device == "cuda" and not rollout.CUDA:
+    if bench.device == "cuda" and not CUDA:
         sys.exit("--device cuda needs a GPU.")
     out /= f"{bench.device}-{bench.engine}-{bench.micro_batch}"
     out.mkdir(parents=True, exist_ok=True)
@@ -163,7 +167,7 @@ def main() -> None:
     print("| Workload | Side | Seconds | Our speed-up | Tokens | Peak GB | Phases |\n|---|---|---|---|---|---|---|")
     for name in bench.workloads:
         model_of(bench, WORKLOADS[name])
-        timings: dict[str, list[dict[str, Any]]] = {side: [] for side in ("ours", *WORKLOADS[name].peers)}
+        timings: dict[str, list[Json]] = {side: [] for side in ("ours", *WORKLOADS[name].peers)}
         for repeat in map(str, range(bench.repeats)):
             for side, runs in timings.items():
                 path = out / f"{name}-{side}-{repeat}.json"

@@ -1,0 +1,1 @@
+"""Speed against TRL (python -m experiments.bench), and the checks of `make gpu-check`."""

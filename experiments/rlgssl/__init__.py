@@ -1,0 +1,1 @@
+"""Semi-supervised image classification guided by a reward: python -m experiments.rlgssl."""

@@ -1,0 +1,1 @@
+"""A questioner against an answerer with a calculator: python -m experiments.selfplay."""

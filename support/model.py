@@ -1,0 +1,193 @@
+"""Opening, loading and saving a model, as a plain Hugging Face folder."""
+
+import json
+import math
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from support import toy
+from support.chat import Chat
+from support.console import RANK, WORLD, or_exit
+from support.engine import Weights
+from support.files import digest, flush, write
+from support.ranks import DEVICE, own_rows, whole
+from support.scoring import Policy
+
+SHARD_BYTES = 2**29  # of a saved file, which is all that rank 0 holds while it saves
+Reader = Callable[[str, torch.Size, int, int], Tensor]  # from a tensor's name, its shape, start and stop to those rows
+
+
+class Model(NamedTuple):
+    """All of a model but its weights."""
+
+    config: PreTrainedConfig
+    chat: Chat
+
+
+# ---- Opening ---------------------------------------------------------------------------------------------
+
+
+def describe(name: str, phrases: list[str]) -> tuple[PreTrainedConfig, PreTrainedTokenizerBase]:
+    """The config and the tokenizer of a model that we can run. The tiny one gets a token for each phrase."""
+    if name == "tiny":
+        tokenizer = toy.tokenizer(phrases)
+        return transformers.LlamaConfig(vocab_size=len(tokenizer), bos_token_id=None, **toy.SIZES), tokenizer
+    fault = "is not a model's folder" if Path(name).exists() else "is no folder here, and cannot be loaded from the Hub"
+    if Path(name, "metrics.jsonl").exists():
+        fault = f"looks like a run's folder. Its model is {Path(name, 'model')}, from the first save on"
+    with or_exit(f"--model {name} {fault}"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    rope = config.__dict__.get("rope_parameters") or {}
+    for unsupported, what in (  # what our attention and head would score wrongly
+        (config.model_type not in ("llama", "qwen2", "qwen3"), f"the {config.model_type} architecture"),
+        ("sliding_attention" in (getattr(config, "layer_types", None) or ()), "sliding-window attention"),
+        (rope.get("rope_type") in ("dynamic", "longrope"), "RoPE that changes with the length"),
+        (getattr(config, "quantization_config", None), "quantised weights"),
+        (tokenizer.eos_token_id is None, "a tokenizer with no end token"),
+    ):
+        if unsupported:
+            sys.exit(f"--model {name} has {what}, which is not supported. Use a Llama, Qwen2 or Qwen3 model.")
+    return config, tokenizer
+
+
+download = lru_cache(partial(snapshot_download, allow_patterns="model*.safetensors*"))
+
+
+def weight_files(name: str) -> list[Path]:
+    """The model's safetensors files, downloaded if need be. Other formats are pickles, which can run code."""
+    if name == "tiny":
+        return []
+    with or_exit(f"--model {name} cannot be downloaded"):
+        folder = Path(name if Path(name).is_dir() else download(name))
+    index = folder / "model.safetensors.index.json"
+    names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    if missing := [file for file in names if not (folder / file).exists()]:
+        sys.exit(f"--model {name} has no {missing[0]}. Only safetensors weights are read.")
+    return [folder / file for file in sorted(names)]
+
+
+def stored_version(name: str) -> str:
+    """Changes whenever the weights are saved again."""
+    return digest(f"{file.resolve()} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in weight_files(name))
+
+
+# ---- Loading ---------------------------------------------------------------------------------------------
+
+
+def read_slice(files: list[Path], name: str, shape: torch.Size, start: int, stop: int) -> Tensor:
+    """Rows start:stop of a tensor that lies in one of the files, or is split by rows over several, in order."""
+    parts, offset = [], 0
+    for path in files:
+        with safe_open(path, "pt") as file:
+            if name in file.keys() and (piece := file.get_slice(name)).get_shape()[1:] == list(shape[1:]):  # noqa: SIM118
+                rows = piece.get_shape()[0]
+                parts.append(file.get_tensor(name)[max(0, start - offset) : max(0, stop - offset)])  # memory-mapped
+                offset += rows
+    if offset != shape[0]:
+        sys.exit(f"{files[0].parent} has no {name} of shape {list(shape)}.")
+    return torch.cat(parts)
+
+
+def model_reader(name: str, config: PreTrainedConfig, seed: int) -> Reader:
+    """read_slice on a model's files, or on the random weights of the built-in one."""
+    if name != "tiny":
+        return partial(read_slice, weight_files(name))
+    torch.manual_seed(seed)
+    weights = transformers.AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict())).state_dict()
+    return lambda name, shape, start, stop: weights[name][start:stop]
+
+
+@torch.no_grad()
+def fill(shards: Iterable[tuple[str, Tensor]], read: Reader) -> None:
+    """Reads this rank's rows of each sharded tensor, and no others."""
+    for name, tensor in shards:
+        local = own_rows(tensor)
+        start = RANK * math.ceil(len(tensor) / WORLD)
+        local.copy_(read(name, tensor.shape, start, start + len(local)))
+
+
+def stored_weights(name: str, config: PreTrainedConfig, seed: int) -> Weights:
+    version = stored_version(name)
+    read = model_reader(name, config, seed)
+    for key, p in Policy(config).named_parameters():
+        yield key, read(key, p.shape, 0, len(p)).to(DEVICE, config.dtype)
+    if stored_version(name) != version:  # we would score a mix of two saves
+        sys.exit(f"{name} was saved again while it was being read. Run this again.")
+
+
+def full_weights(policy: nn.Module, dtype: torch.dtype) -> Weights:
+    """Gathers one tensor at a time, so that no rank holds the whole model. All ranks must run it to its end."""
+    for name, p in policy.named_parameters():
+        yield name, whole(p.detach().to(dtype))
+
+
+# ---- Saving ----------------------------------------------------------------------------------------------
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def save_description(folder: Path, model: Model) -> None:
+    model.chat.tokenizer.save_pretrained(folder)
+    stops, context = model.config.eos_token_id, model.config.max_position_embeddings
+    transformers.GenerationConfig(eos_token_id=stops, pad_token_id=stops[0], max_length=context).save_pretrained(folder)
+    model.config.save_pretrained(folder)
+
+
+def save_shards(folder: Path, weights: Weights) -> None:
+    """Several files get names of their own at each save, so that the last save's index stays true meanwhile."""
+    tag = f"{time.time_ns():x}"
+    files: dict[str, str] = {}  # each tensor's
+    shard: dict[str, Tensor] = {}
+    for name, tensor in weights:
+        if shard and tensor.nbytes + sum(t.nbytes for t in shard.values()) > SHARD_BYTES:
+            file = f"model-{tag}-{len(files)}.safetensors"
+            write_tensors(folder / file, shard)
+            files |= dict.fromkeys(shard, file)
+            shard = {}
+        shard[name] = tensor.cpu()
+    last = f"model-{tag}-{len(files)}.safetensors" if files else "model.safetensors"
+    write_tensors(folder / last, shard)
+    if files:
+        index = {"metadata": {}, "weight_map": files | dict.fromkeys(shard, last)}
+        write(folder / "model.safetensors.index.json", json.dumps(index, indent=2))
+
+
+def save_model(folder: Path, model: Model, weights: Weights) -> None:
+    """The folder is whole at every moment. All ranks call this, since gathering the weights takes all."""
+    if RANK:
+        for _ in weights:
+            pass
+        return
+    staged = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(staged, ignore_errors=True)
+    save_description(staged, model)
+    save_shards(staged, weights)
+    new = sorted(os.listdir(staged), key=lambda name: name.endswith("index.json"))  # the index goes in last
+    for name in new:
+        flush(staged / name)
+    if not folder.exists():
+        staged.rename(folder)
+        return
+    for name in new:
+        (staged / name).replace(folder / name)
+    flush(folder)
+    for stale in set(folder.glob("model*.safetensors*")) - {folder / name for name in new}:
+        stale.unlink()
+    staged.rmdir()
