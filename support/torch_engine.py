@@ -6,6 +6,7 @@ Axes: B rollouts being decoded, V vocabulary, d head size.
 import random
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from support import gpu
 from support.cpu import packed, product
 from support.engine import Request, Rollout, Weights, cache_bytes_per_token
 from support.ranks import CUDA, DEVICE, device_bytes, on_device
@@ -37,7 +39,7 @@ class TorchEngine:
     """It runs an unsharded copy of the model."""
 
     MAX_ROWS = 256  # rollouts decoded together
-    STRETCH = 64  # tokens decoded between two resizings of the cache
+    STRETCH = 128 if CUDA else 64  # tokens decoded between two resizings of the cache
     PREFILL = 8192 if CUDA else 4096  # tokens in one prefill
 
     def __init__(self, config: PreTrainedConfig, memory: float) -> None:
@@ -50,6 +52,8 @@ class TorchEngine:
         self.cache_tokens = int(room) // cache_bytes_per_token(config)
         self.cache: list[Tensor] = []  # for each layer, [2, B, kv heads, width, d]
         self.head = torch.empty(0)
+        self.replay: gpu.Replay | None = None  # of a pass over this cache
+        self.cold = True
 
     def sync(self, weights: Weights) -> None:
         for name, tensor in weights:
@@ -65,6 +69,7 @@ class TorchEngine:
     def sleep(self) -> None:
         """Gives all memory back to the trainer. The next sync wakes the engine."""
         self.cache = []
+        self.replay = None
         self.sync([(name, torch.empty(0)) for name, _ in self.policy.named_parameters()])
 
     @torch.no_grad()
@@ -99,10 +104,12 @@ class TorchEngine:
 
     def refill(self, live: list[Slot], waiting: list[Slot]) -> tuple[list[Slot], list[Slot]]:
         """Takes as many rollouts as the cache can hold for one more stretch. Any that are put back lose no tokens."""
+        self.replay = None
         slots = live + waiting
         rows = width = 0
         for slot in slots[: self.MAX_ROWS]:
             needed = max(width, slot.length + self.STRETCH)
+            needed += -needed % 16 if CUDA else 0  # or attention would pad its mask in every layer
             if rows and (rows + 1) * needed > self.cache_tokens:
                 break
             rows, width = rows + 1, needed
@@ -132,12 +139,27 @@ class TorchEngine:
 
     def decode(self, live: list[Slot], temperature: float) -> None:
         """Adds a token to each live rollout."""
-        lengths = [slot.length for slot in live]
-        B, width = len(live), max(lengths)
+        last = on_device([(slot.rollout.tokens or slot.prompt)[-1] for slot in live])
+        positions = on_device([slot.length - 1 for slot in live])
+        draws = on_device([slot.rng.random() for slot in live], torch.float64)
+        if CUDA:  # one recording serves the whole stretch. Rows that have ended go on writing where nothing reads
+            if not self.replay:
+                whole_cache = partial(self.draw, width=self.cache[0].shape[3], temperature=temperature)
+                self.replay = gpu.Replay(whole_cache, [last, positions, draws], warm_up=self.cold)
+                self.cold = False
+            drawn = self.replay(last, positions, draws)
+        else:
+            drawn = self.draw(last, positions, draws, max(slot.length for slot in live), temperature)
+        for slot, (token, logp) in zip(live, drawn.tolist(), strict=True):
+            slot.rollout.tokens.append(int(token))
+            slot.rollout.logps.append(logp)
+
+    def draw(self, last: Tensor, positions: Tensor, draws: Tensor, width: int, temperature: float) -> Tensor:
+        """One pass over the cache's first B rows. Returns each one's new token and its log-prob, as [B, 2]."""
+        B = len(last)
         row = torch.arange(B, device=DEVICE)
-        positions = on_device(lengths) - 1
         unseen = torch.arange(width, device=DEVICE) > positions[:, None, None, None]  # [B, 1, 1, width]
-        mask = torch.where(unseen, -torch.inf, 0.0).to(self.config.dtype)
+        mask = torch.zeros_like(unseen, dtype=self.config.dtype).masked_fill_(unseen, -torch.inf)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             cache = self.cache[layer]
@@ -146,19 +168,15 @@ class TorchEngine:
             keys, values = cache[:, :B, :, :width]
             return F.scaled_dot_product_attention(queries, keys, values, mask).flatten(1, 2)
 
-        last = on_device([(slot.rollout.tokens or slot.prompt)[-1] for slot in live])
         logits = product(self.policy.hidden(last, positions, attend), self.head).float()  # [B, V]
         probs = logits.div_(temperature or 1.0).softmax(1)
         if temperature:  # invert the cumulative distribution: one random number a token, not V of them
             cumulative = probs.cumsum(1, dtype=torch.float64)
-            draws = on_device([slot.rng.random() for slot in live], torch.float64)[:, None] * cumulative[:, -1:]
-            tokens = torch.searchsorted(cumulative, draws, right=True).clamp_(max=probs.shape[1] - 1)
+            tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
+            tokens.clamp_(max=probs.shape[1] - 1)
         else:
             tokens = logits.argmax(1, keepdim=True)
-        logps = probs.gather(1, tokens).log_()
-        for slot, (token,), (logp,) in zip(live, tokens.tolist(), logps.tolist(), strict=True):
-            slot.rollout.tokens.append(token)
-            slot.rollout.logps.append(logp)
+        return torch.cat([tokens.double(), probs.gather(1, tokens).log_().double()], dim=1)
 
     def drop(self, live: list[Slot], ended: list[int]) -> None:
         """Moves the last rows into the places of those that ended."""

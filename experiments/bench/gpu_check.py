@@ -14,6 +14,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from torch.optim import Optimizer
@@ -27,6 +28,7 @@ from experiments.bench.random_models import SHAPES
 from support import toy
 from support.checkpoint import Checkpoint
 from support.console import RANK, WORLD, say
+from support.engine import Request
 from support.model import Model, fill, full_weights, model_reader
 from support.ranks import CUDA, DEVICE, barrier, gather, gather_lists, own_rows, start_ranks
 from support.scoring import Policy, Sequence, rescore
@@ -119,23 +121,24 @@ def check_resuming(policy: Policy, optimizer: Optimizer, cfg: sls.Settings) -> N
 
 def check_engine(policy: Policy, sampler: rollout.Sampler, cfg: sls.Settings) -> None:
     """Twice, with a large update and a sleep in between, so that stale weights or a stale cache would show."""
-    problems = [
-        rollout.Problem(sampler.model.chat.prompt_ids(f"{i} + {i} " * 8), "0", str(i)) for i in range(16 * WORLD)
-    ]
+    config, chat = sampler.model
+    limits = [cfg.max_new_tokens * (16 + i) // 32 for i in range(16)]  # uneven, so that rollouts end at different times
+    requests = [Request(chat.prompt_ids(f"{RANK} + {i} " * 8), 4 * i, limit) for i, limit in enumerate(limits)]
     for attempt in ("first", "second"):
         for name, p in policy.named_parameters():
             p.detach().mul_(-1 if name.endswith(("v_proj.weight", "down_proj.weight")) else 1)
-        sampler.sync(full_weights(policy, sampler.model.config.dtype))
+        sampler.sync(full_weights(policy, config.dtype))
         start = time.perf_counter()
-        mine = [(problems[i].prompt, r.rollout) for i, group in sampler.sample(problems, 4, 1.0) for r in group]
+        mine = [(requests[i].prompt, each) for i, group in sampler.engine.generate(requests, 4, 1.0) for each in group]
         rate = sum(len(sampled.tokens) for _, sampled in mine) / (time.perf_counter() - start)
         sampler.engine.sleep()
-        some = gather_lists(mine[:4])
-        ours = rescore(policy, [Sequence(prompt, sampled.tokens) for prompt, sampled in some], cfg.token_budget)
-        theirs = torch.tensor([logp for _, sampled in some for logp in sampled.logps])
-        gap = (torch.tensor([logp for row in ours for logp in row]) - theirs).abs().mean().item()
-        what = f"{sampler.cfg.engine} engine, {attempt} sync: log-prob gap {gap:.1e}, {rate:,.0f} tokens/s per rank"
-        report(gap < sls.MAX_GAP, what)
+        everyone = gather_lists(mine)
+        ours = rescore(policy, [Sequence(prompt, sampled.tokens) for prompt, sampled in everyone], cfg.token_budget)
+        gaps = [
+            np.abs(np.subtract(row, sampled.logps)).mean() for row, (_, sampled) in zip(ours, everyone, strict=True)
+        ]
+        what = f"log-prob gap {np.mean(gaps):.1e}, at worst {max(gaps):.1e}; {rate:,.0f} tokens/s per rank"
+        report(max(gaps) < sls.MAX_GAP, f"{sampler.cfg.engine} engine, {attempt} sync: {what}")
 
 
 def run_checks(check: Settings, scratch: Path) -> None:
