@@ -5,12 +5,13 @@ python data.py mine.csv     # prints the rows that training would get; the summa
 
 import argparse
 import json
+import os
 import re
 import signal
 import sys
 from collections.abc import Iterator
 from importlib.metadata import version
-from itertools import compress, islice
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +19,13 @@ import numpy as np
 from tqdm import tqdm
 
 from rewards import REWARDS, TAGS
+from run_folder import run_command
+from support import sources
 from support.answers import last_box
 from support.chat import Chat
-from support.files import cache_folder, digest, locked, replacing, source_hash
-from support.layouts import COLUMNS, TYPES, Columns, Notes, Row, read_rows
-from support.sources import hub_builder
+from support.console import printable, say
+from support.files import cache_folder, digest, locked, read_sealed, replacing, source_hash, write_sealed
+from support.layouts import COLUMNS, TYPES, Columns, Notes, Row, in_chunks, question, read_rows
 from support.workers import Checker
 
 GSM8K, OPENR1 = "openai/gsm8k:main", "open-r1/OpenR1-Math-220k:default"
@@ -81,8 +84,8 @@ def prepare(
     source: str, columns: Columns, recipe: Recipe, chat: Chat | None, checker: Checker, notes: Notes
 ) -> Iterator[Row]:
     """The source's rows, each with the first of its solutions that is right, is well formed and fits, if any is."""
-    stream = iter(tqdm(read_rows(source, "train", columns, notes), f"Preparing {source}", unit=" rows", delay=2))
-    while chunk := list(islice(stream, 256)):  # in chunks, to keep all the checker's and tokenizer's threads busy
+    stream = tqdm(read_rows(source, "train", columns, notes), f"Preparing {source}", unit=" rows", delay=2)
+    for chunk in in_chunks(stream):  # to keep all the checker's and tokenizer's threads busy
         rows, offers = zip(*chunk, strict=True)
         # The solutions pass through three stages: their text, the checker and their length. i is a solution's row.
         drafts = [(i, *write_up(row, solution, recipe)) for i, row in enumerate(rows) for solution in offers[i]]
@@ -112,43 +115,70 @@ def prepare(
 
 
 def cached(source: str, columns: Columns, recipe: Recipe, chat: Chat, checker: Checker) -> Path:
-    """A file of the prepared rows, with their notes beside it. One process prepares it while the others wait."""
-    local = Path(source if Path(source).exists() else source.split(":")[0])
-    content = local if local.exists() or source.startswith("builtin:") else hub_builder(source).cache_dir
+    """A file of the prepared rows, with their notes and its hash beside it. Other runs wait for it."""
     settings = [source, recipe, [columns.names(column) for column in COLUMNS], version("math-verify")]
-    key = digest([repr(settings), content, chat.fingerprint(), source_hash(__file__)])
-    path, notes = cache_folder() / f"{key}.jsonl", Notes()
+    key = digest([repr(settings), *sources.files(source, "train"), chat.fingerprint(), source_hash(__file__)])
+    path = cache_folder() / f"{key}.jsonl"
     with locked(path.with_suffix(".lock")):
-        if not path.exists():
-            with replacing(path) as file:
-                for row in prepare(source, columns, recipe, chat, checker, notes):
-                    print(json.dumps(row), file=file)
-                path.with_suffix(".notes").write_text(str(notes))
+        if about := read_sealed(path.with_suffix(".json")):
+            if about["hash"] == digest([path]):
+                return path
+            say(f"{path} is damaged, so {source} is prepared again.")
+        notes = Notes()
+        with replacing(path) as file:
+            file.writelines(json.dumps(row) + "\n" for row in prepare(source, columns, recipe, chat, checker, notes))
+        write_sealed(path.with_suffix(".json"), {"hash": digest([path]), "notes": str(notes)})
     return path
 
 
-class TrainingSet:
-    """Prepared rows, left on disk and read by their position in the run. The order is a function of the seed."""
+# ---- Drawing and mixing (Appendix A and Table 6) ---------------------------------------------------------
 
-    def __init__(self, paths: list[Path], limits: list[int], mix: str, seed: int) -> None:
-        self.paths = paths
-        self.files = [open(path, "rb") for path in paths]  # noqa: SIM115
-        self.offsets = []  # for each source, where its rows start
-        for file, limit in zip(self.files, limits or [sys.maxsize] * len(paths), strict=True):
-            offsets = np.cumsum([0, *map(len, file)])[:-1]
-            self.offsets.append(np.random.RandomState(0).permutation(offsets)[:limit])  # one draw for all seeds
-        self.mix, self.seed = mix, seed
-        self.epoch, self.order = -1, np.empty(0)
+
+class RowFile:
+    """Prepared rows, left on disk and read by their number."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = open(path, "rb")  # noqa: SIM115
+        self.offsets = np.cumsum([0, *map(len, self.file)])
 
     def __len__(self) -> int:
-        return sum(map(len, self.offsets))
+        return len(self.offsets) - 1
 
     def __iter__(self) -> Iterator[Row]:
-        return (self.read(source, offset) for source, offsets in enumerate(self.offsets) for offset in sorted(offsets))
+        return map(self.__getitem__, range(len(self)))
 
-    def read(self, source: int, offset: int) -> Row:
-        self.files[source].seek(offset)
-        return Row(*json.loads(self.files[source].readline()))
+    def __getitem__(self, i: int) -> Row:
+        return Row(*json.loads(self.line(i)))
+
+    def line(self, i: int) -> str:
+        return os.pread(self.file.fileno(), self.offsets[i + 1] - self.offsets[i], self.offsets[i]).decode()
+
+
+def draw(path: Path, limit: int | None, benchmarks: list[set[str]]) -> tuple[Iterator[str], int]:
+    """(The lines to train on, how many are left out for being in a benchmark.) The draw is the same for all seeds."""
+    rows = RowFile(path)
+    questions = list(map(question, rows)) if benchmarks else []
+    held_out = [bench for bench in benchmarks if not bench.issuperset(questions)]  # the others are this very source
+    shared = {i for i, asked in enumerate(questions) if any(asked in bench for bench in held_out)}
+    order = np.random.RandomState(0).permutation(len(rows)).tolist()
+    return map(rows.line, [i for i in order if i not in shared][:limit]), len(shared)
+
+
+class TrainingSet:
+    """The drawn rows of each source, read by their position in the run. The order is a function of the seed."""
+
+    def __init__(self, paths: list[Path], mix: str, seed: int) -> None:
+        self.sources = list(map(RowFile, paths))
+        self.mix = mix
+        self.seed = seed
+        self.epoch = -1
+        self.order = np.empty(0)  # of that epoch: [rows, 2], each a source and a row of it
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sources))
+
+    def __iter__(self) -> Iterator[Row]:
+        return (row for source in self.sources for row in source)
 
     def round(self, position: int, size: int) -> list[Row]:
         """The next rows of the run. A round stays within its epoch, so it holds no prompt twice."""
@@ -159,13 +189,15 @@ class TrainingSet:
         if epoch != self.epoch:  # Table 6: give every row a time in the epoch, and sort by it
             rng = np.random.RandomState([self.seed, epoch])  # NumPy keeps this generator's stream fixed
             rows = []
-            for source, offsets in enumerate(self.offsets):
-                even = (rng.permutation(len(offsets)) + 0.5) / len(offsets)
-                times = {"uniform": even, "random": rng.rand(len(offsets)), "curriculum": source + even}[self.mix]
-                rows.append(np.stack([times, np.full(len(offsets), source), offsets], axis=1))
+            for source, n in enumerate(map(len, self.sources)):
+                even = (rng.permutation(n) + 0.5) / n
+                times = {"uniform": even, "random": rng.rand(n), "curriculum": source + even}[self.mix]
+                rows.append(np.stack([times, np.full(n, source), np.arange(n)], axis=1))
             table = np.concatenate(rows)
-            self.epoch, self.order = epoch, table[table[:, 0].argsort(kind="stable"), 1:].astype(np.int64)
-        return self.read(*self.order[index])
+            self.order = table[table[:, 0].argsort(kind="stable"), 1:].astype(np.int64)
+            self.epoch = epoch
+        source, i = self.order[index]
+        return self.sources[source][i]
 
 
 def stock_phrases() -> list[str]:
@@ -189,9 +221,9 @@ def main() -> None:
         for row in prepare(source, columns, Recipe(args.reward), None, checker, notes):
             fields = {"problem": row.problem, "answer": row.answer, "solution": row.solution or None}
             print(json.dumps(fields | ({"type": row.type} if args.reward == "type" else {})))
-        print(f"{source}: {notes}", file=sys.stderr)
+        print(printable(f"{source}: {notes}"), file=sys.stderr)
     checker.close()
 
 
 if __name__ == "__main__":
-    main()
+    run_command(main)

@@ -9,9 +9,10 @@ import json
 import math
 import random
 import sys
-from collections import Counter
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -24,13 +25,14 @@ from rollout import Problem, Sampler, Shared, open_model
 from run_folder import claim, parse_flags, run_command
 from support.answers import last_box
 from support.chat import Chat
-from support.console import RANK, WORLD, say
+from support.console import RANK, WORLD, require, say
 from support.engine import Weights
-from support.files import Json, digest, json_lines, read_lines, source_hash, write
-from support.layouts import Columns, Notes, Row, read_rows, split_answer, text
-from support.model import stored_version, stored_weights
-from support.ranks import barrier, gather, gather_lists, start_ranks
-from support.sources import records
+from support.files import Json, digest, read_sealed, source_hash, write_sealed
+from support.inputs import Inputs
+from support.layouts import Columns, Notes, Row, question, question_and_answer, read_responses, read_rows
+from support.model import model_hash, stored_weights
+from support.ranks import barrier, from_rank_0, gather, gather_lists, require_usable_gpus, start_ranks
+from support.results import refuse_foreign, write_results
 from support.workers import Checker
 
 BENCHMARKS = {
@@ -72,8 +74,9 @@ class Settings(Shared):
 
 class Benchmark(NamedTuple):
     name: str
-    rows: list[Row]
+    rows: list[Row]  # each a problem of its own
     k: int
+    trained_on: int | None = None  # how many of them a run's training set holds too
 
     def subset(self, limit: int | None) -> "Benchmark":
         """Always the same problems. Not the first ones, since benchmarks are often sorted by subject."""
@@ -92,31 +95,54 @@ def name_and_source(spec: str) -> tuple[str, str]:
     return Path(spec).stem if Path(spec).exists() else spec, spec
 
 
-def load_benchmarks(specs: list[str], cfg: Shared, chat: Chat) -> list[Benchmark]:
+def read_benchmark(source: str, cfg: Shared) -> list[Row]:
+    if source.isidentifier() and not Path(source).exists():
+        sys.exit(f"--bench {source} is neither a file nor one of {', '.join(BENCHMARKS)}.")
+    ours = source in BENCHMARKS.values() or source.startswith("builtin:")  # the column flags are for users' files
+    notes = Notes()
+    rows = [row for row, _ in read_rows(source, "test", Columns() if ours else cfg, notes, cfg.seed)]
+    if str(notes) and (notes or not ours):
+        say(f"{source}: {notes}")
+    return rows
+
+
+def load_benchmarks(specs: list[str], cfg: Shared, chat: Chat, kept: Inputs | None = None) -> list[Benchmark]:
     """Loads them all before any slow work, so that one that is missing is known at once."""
     benchmarks: dict[str, Benchmark] = {}
     for name, source in map(name_and_source, specs):
         if name in benchmarks:
             sys.exit(f"--bench has two benchmarks called {name}. Name them: NAME=FILE.")
-        if source.isidentifier() and not Path(source).exists():
-            sys.exit(f"--bench {source} is neither a file nor one of {', '.join(BENCHMARKS)}.")
-        ours = source in BENCHMARKS.values() or source.startswith("builtin:")  # the column flags are for users' files
-        notes, names = Notes(), Columns() if ours else cfg
         try:
-            rows = [row for row, _ in read_rows(source, "test", names, notes, cfg.seed)]
+            read = partial(read_benchmark, source, cfg)
+            rows = kept.benchmark(source, read) if kept else read()
         except SystemExit as stop:
-            if source != BENCHMARKS["gpqa"]:
+            if source != BENCHMARKS["gpqa"] or not isinstance(stop.code, str):
                 raise
+            if len(specs) == 1:
+                sys.exit(f"{stop.code} {GPQA_ACCESS}")
             say(f"Skipping gpqa. {stop.code}\n{GPQA_ACCESS}")
             continue
         recipe = data.Recipe("base", cfg.context, max_new_tokens=1)
         for row, fit in zip(rows, data.fits([(row.problem, "") for row in rows], recipe, chat), strict=True):
             if not fit:
                 sys.exit(f"{row.id}: the problem is longer than the context of {cfg.context} tokens. See --context.")
-        if notes:
-            say(f"{name}: {notes}")
-        benchmarks[name] = Benchmark(name, rows, 32 if name.lower().startswith(("aime", "amc")) else 1)
+        copies: dict[tuple[str, str], list[Row]] = {}  # some sets repeat each problem, to have it answered k times
+        for row in rows:
+            copies.setdefault(question_and_answer(row), []).append(row)
+        k = max(32 if name.lower().startswith(("aime", "amc")) else 1, min(map(len, copies.values())))
+        if len(copies) < len(rows):
+            say(f"{name}: its {len(rows):,} rows are {len(copies):,} problems.")
+        benchmarks[name] = Benchmark(name, [same[0] for same in copies.values()], k)
     return list(benchmarks.values())
+
+
+def questions(benchmarks: list[Benchmark]) -> list[set[str]]:
+    return [set(map(question, bench.rows)) for bench in benchmarks]
+
+
+def count_trained_on(benchmarks: list[Benchmark], training: Iterable[Row]) -> list[Benchmark]:
+    asked = set(map(question, training if benchmarks else ()))
+    return [bench._replace(trained_on=sum(question(row) in asked for row in bench.rows)) for bench in benchmarks]
 
 
 def graded_line(problem: int, row: Row, response: str, verdict: bool | None) -> Json:
@@ -189,102 +215,72 @@ def quick(sampler: Sampler, weights: Weights, benchmarks: list[Benchmark], limit
     lines = iter(run_benchmark(sampler, together, TEMPERATURE))
     sampler.engine.sleep()
     table = {bench.name: scores([next(lines) for _ in bench.rows]) for bench in subsets}
-    metrics = {f"eval_accuracy/{name}": result["accuracy"] for name, result in table.items()}
+    metrics: Json = {f"eval_accuracy/{name}": result["accuracy"] for name, result in table.items()}
     for key in ("accuracy", "format", "type"):
         values = [result[key] for result in table.values() if result[key] is not None]
         metrics[f"eval_{key}"] = fmean(values) if values else None
+    metrics["eval_trained_on"] = sum(bench.trained_on or 0 for bench in benchmarks)  # above 0, it is not held out
+    metrics["eval_key"] = digest([json.dumps(together.rows)])[:8]  # scores compare only on the same problems
     return metrics
 
 
-def overlaps(benchmarks: list[Benchmark], training: Iterable[Row]) -> list[int]:
-    """For each benchmark, how many training problems it holds too, letter case and white space aside."""
-
-    def key(row: Row) -> int:
-        return hash("".join(row.problem.partition("\n\n(A) ")[0].lower().split()))  # options are shuffled
-
-    counts = Counter(map(key, training if benchmarks else ()))
-    return [sum(counts[each] for each in set(map(key, bench.rows))) for bench in benchmarks]
-
-
-def report(out: Path, graded: dict[str, list[Json]], settings: Json) -> None:
-    """Writes results.json and graded.jsonl, and prints the table."""
-    if RANK:
-        return
+def report(out: Path, graded: dict[str, list[Json]], settings: Json, benchmarks: list[Benchmark]) -> None:
     table = {name: scores(lines) for name, lines in graded.items()}
+    for bench in benchmarks:
+        table[bench.name]["trained_on"] = bench.trained_on
     results: Json = {"settings": settings, "benchmarks": table}
     if table.keys() >= set(IN_DISTRIBUTION):
         results["in_distribution_average"] = fmean(table[name]["accuracy"] for name in IN_DISTRIBUTION)
-    (out / "scored").mkdir(exist_ok=True)  # it marks the folder as ours
-    write(out / "graded.jsonl", json_lines({"benchmark": name} | line for name in graded for line in graded[name]))
-    write(out / "results.json", json.dumps(results, indent=2))
-
-    width = max(map(len, ["benchmark", *table]))
-    headings = ("problems", "k", "avg@k", "std err", "pass@k", "no box", "cut off", "format", "type", "killed")
-    say("benchmark".ljust(width) + "".join(f"{heading:>9}" for heading in headings))
-    for name, s in table.items():
-        pass_at_k = s["pass_at"][str(s["k"])]
-        shares = (s["accuracy"], s["stderr"], pass_at_k, s["no_box"], s["cut_off"], s["format"], s["type"])
-        cells = (s["problems"], s["k"], *("-" if x is None else f"{x:.1%}" for x in shares), s["checks_killed"])
-        say(name.ljust(width) + "".join(f"{cell:>9}" for cell in cells))
-    say("format and type score the tags of Eq. 7 and the label of Eq. 8, which only their own --reward asks for.")
-    if "in_distribution_average" in results:
-        say(f"In-distribution average: {results['in_distribution_average']:.1%}")
+    write_results(out, results, graded)
 
 
 def evaluate(
     sampler: Sampler, weights: Weights, version: str, benchmarks: list[Benchmark], temperature: float, out: Path
 ) -> None:
     """Runs the benchmarks that out/scored does not hold for this `version` of the weights, and reports them all."""
-    cfg, graded, awake = sampler.cfg, {}, False
-    settings = {name: getattr(cfg, name) for name in ("engine", "dtype", "rope_theta", "context", "max_new_tokens")}
-    settings |= {
-        "seed": cfg.seed,
-        "temperature": temperature,
-        "reward": sampler.model.config.sls_reward,
-        "weights": version,
+    cfg = sampler.cfg
+    config, chat = sampler.model
+    settings = {
+        name: getattr(cfg, name) for name in ("engine", "dtype", "rope_theta", "context", "max_new_tokens", "seed")
     }
+    settings |= dict(temperature=temperature, reward=config.sls_reward, weights=version, source=source_hash(__file__))
     (out / "scored").mkdir(parents=True, exist_ok=True)
+    graded = {}
+    awake = False
     for bench in benchmarks:
-        key = digest(
-            [json.dumps([settings, bench.rows, bench.k]), sampler.model.chat.fingerprint(), source_hash(__file__)]
-        )
-        path = out / "scored" / f"{key}.jsonl"
-        if gather(path.exists())[0]:
+        key = digest([json.dumps([settings, bench.rows, bench.k]), config.to_json_string(), chat.fingerprint()])
+        path = out / "scored" / f"{key}.json"
+        stored = None if RANK else read_sealed(path)
+        if gather(bool(stored))[0]:
             say(f"{bench.name} was already scored with these settings.")
         else:
+            if path.exists():
+                say(f"{path} is damaged.")
             say(f"Scoring {bench.name}: {len(bench.rows):,} problems x {bench.k}, up to {cfg.max_new_tokens:,} tokens")
             if not awake:
                 sampler.sync(weights)
-            lines, awake = run_benchmark(sampler, bench, temperature), True
+                awake = True
+            stored = {"lines": run_benchmark(sampler, bench, temperature)}
             if RANK == 0:
-                write(path, json_lines(lines))
-        graded[bench.name] = [] if RANK else list(read_lines(path))
-    report(out, graded, {"model": getattr(cfg, "model", None)} | settings)
+                write_sealed(path, stored)
+        graded[bench.name] = stored["lines"] if stored else []
+    if RANK == 0:
+        report(out, graded, {"model": getattr(cfg, "model", None)} | settings, benchmarks)
 
 
-def evaluate_stored(model: str, sampler: Sampler, benchmarks: list[Benchmark], temperature: float, out: Path) -> None:
-    version = stored_version(model)
-    start_ranks(inputs=digest([json.dumps(benchmarks)]))
-    weights = stored_weights(model, sampler.model.config, sampler.cfg.seed)
-    evaluate(sampler, weights, gather(version)[0], benchmarks, temperature, out)
+def evaluate_stored(name: str, sampler: Sampler, benchmarks: list[Benchmark], temperature: float, out: Path) -> None:
+    weights = stored_weights(name, sampler.model.config, sampler.cfg.seed)  # first, to notice a save during the hash
+    evaluate(sampler, weights, from_rank_0(lambda: model_hash(name)), benchmarks, temperature, out)
     barrier()  # no rank leaves while another still needs it
 
 
 def grade_file(path: str, cfg: Settings, checker: Checker) -> list[Json]:
-    """A list of responses, or rows with the same problem, count as one problem's k responses."""
-    column, pending = (cfg.solution_column or "response").lower(), []
-    problems: dict[tuple[str, str], int] = {}
-    for n, record in records(path, "test", (column,)):
-        try:
-            answer = split_answer(text(cfg.pick("answer", record), ", "))[0]
-            if column not in record or not answer:
-                raise ValueError(f"it needs a {column} and an answer. See --solution_column and --answer_column.")
-            responses = list(map(text, record[column] if isinstance(record[column], list) else [record[column]]))
-            row = Row(f"{Path(path).name}:{n}", str(cfg.pick("problem", record) or ""), answer, "", cfg.label(record))
-        except ValueError as error:
-            sys.exit(f"{path}: line {n}: {error}")
-        i = problems.setdefault((str(record.get("benchmark")), row.problem or row.id), len(problems))
-        pending += [(i, row, response, checker.check(response, answer)) for response in responses]
+    """A list of responses, or rows with the same problem and answer, count as one problem's k responses."""
+    problems: dict[object, int] = {}
+    pending = []
+    for benchmark, row, responses in read_responses(path, cfg):
+        i = problems.setdefault((benchmark, question_and_answer(row) if row.problem else row.id), len(problems))
+        pending += [(i, row, response, checker.check(response, row.answer)) for response in responses]
     if not pending:
         sys.exit(f"{path} has no rows.")
     return [graded_line(i, row, response, verdict.result()) for i, row, response, verdict in pending]
@@ -292,26 +288,29 @@ def grade_file(path: str, cfg: Settings, checker: Checker) -> list[Json]:
 
 def main(argv: list[str] | None = None) -> None:
     cfg = Settings(**parse_flags(Settings, __doc__, argv))
-    if bool(cfg.model) == bool(cfg.responses):
-        sys.exit("Give either --model or --responses. See --help.")
-    if cfg.k == 0 or cfg.limit == 0:
-        sys.exit("--k and --limit must be at least 1.")
-    out, checker = Path(cfg.out), Checker()
-    if not (out / "scored").is_dir() and any((out / name).exists() for name in ("results.json", "graded.jsonl")):
-        sys.exit(f"--out {out} holds results that are not ours. Choose another folder.")
-    if cfg.responses:
-        if Path(cfg.responses).resolve() == (out / "graded.jsonl").resolve():
-            sys.exit(f"--out {out} would overwrite --responses. Choose another folder.")
-        graded = {Path(cfg.responses).stem: grade_file(cfg.responses, cfg, checker)}
-        with claim(out):
-            report(out, graded, {"responses": cfg.responses})
-    elif name := cfg.model:
-        model, cfg = open_model(name, cfg.reward, cfg)
-        benchmarks = load_benchmarks(cfg.bench or PAPER, cfg, model.chat)
-        benchmarks = [bench.subset(cfg.limit)._replace(k=cfg.k or bench.k) for bench in benchmarks]
-        with claim(out):
-            evaluate_stored(name, Sampler(model, checker, cfg), benchmarks, cfg.temperature, out)
-    checker.close()
+    out = Path(cfg.out)
+    overwrites = cfg.responses and Path(cfg.responses).resolve() == (out / "graded.jsonl").resolve()
+    require(
+        (bool(cfg.model) != bool(cfg.responses), "Give either --model or --responses. See --help."),
+        (cfg.k != 0 and cfg.limit != 0, "--k and --limit must be at least 1."),
+        (not overwrites, f"--out {out} would overwrite --responses. Choose another folder."),
+    )
+    refuse_foreign(out)
+    with closing(Checker()) as checker:
+        if cfg.responses and RANK == 0:
+            graded = {Path(cfg.responses).stem: grade_file(cfg.responses, cfg, checker)}
+            with claim(out):
+                report(out, graded, {"responses": cfg.responses}, [])
+        elif name := cfg.model:
+            require_usable_gpus()
+            start_ranks()
+            model, cfg = open_model(name, cfg.reward, cfg)
+            say(f"Model   {name}: context {cfg.context:,}, RoPE theta {cfg.rope_theta:,.0f}, {cfg.dtype}")
+            benchmarks = from_rank_0(lambda: load_benchmarks(cfg.bench or PAPER, cfg, model.chat))
+            benchmarks = [bench.subset(cfg.limit)._replace(k=cfg.k or bench.k) for bench in benchmarks]
+            sampler = Sampler(model, checker, cfg, [row for bench in benchmarks for row in bench.rows])
+            with claim(out):
+                evaluate_stored(name, sampler, benchmarks, cfg.temperature, out)
 
 
 if __name__ == "__main__":

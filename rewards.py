@@ -4,6 +4,7 @@ Whether a response is correct is decided by support/answers.py, from its last bo
 """
 
 import re
+import sys
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
@@ -67,6 +68,13 @@ class Reward(NamedTuple):
     low: float  # the auxiliary reward's range
     high: float
     demonstrate: Callable[[str, str], str] | None = None  # rewrites a solution, which must then earn `high`
+
+    def total(self, r: float, response: str, label: str) -> float:
+        """R, Eq. 11."""
+        auxiliary = self.auxiliary(response, label)
+        if not self.low <= exact(auxiliary) <= self.high:  # D_max and the filter would be wrong
+            sys.exit(f"The auxiliary reward gave {auxiliary}, outside its range of {self.low} to {self.high}.")
+        return exact(r + auxiliary)
 
     @property
     def R_min(self) -> float:

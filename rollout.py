@@ -4,13 +4,16 @@ The engine is vLLM, inside the trainer's process. Without vLLM it is support/tor
 """
 
 import importlib.util
+import logging
+import math
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib.metadata import version
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -22,11 +25,14 @@ from support.chat import Chat
 from support.console import RANK, WORLD, require
 from support.engine import Request, Rollout, Weights, cache_bytes_per_token
 from support.files import cache_folder, digest, locked
-from support.layouts import Columns
+from support.layouts import Columns, Row
+from support.log import Log
 from support.model import Model, describe, save_description
-from support.ranks import CUDA, check_devices
+from support.ranks import CUDA, gather_lists
 from support.torch_engine import TorchEngine
 from support.workers import Checker
+
+VLLM = "vllm==0.36.*"
 
 # ---- How a model is run ----------------------------------------------------------------------------------
 
@@ -49,12 +55,11 @@ Flags = TypeVar("Flags", bound=Shared)
 
 def open_model(name: str, reward: str | None, cfg: Flags) -> tuple[Model, Flags]:
     """The model without its weights, and a copy of the flags in which each 0 and auto has become its value."""
-    check_devices()
     has_vllm = importlib.util.find_spec("vllm") is not None
     require(
         (not reward or reward in REWARDS, f"--reward {reward} is not one of {', '.join(REWARDS)}."),
         (0 < cfg.engine_memory < 1, "--engine_memory is a share, between 0 and 1."),
-        (has_vllm or cfg.engine != "vllm", "--engine vllm needs vLLM: run `pip install vllm`, or use --engine torch."),
+        (has_vllm or cfg.engine != "vllm", f"--engine vllm needs `pip install '{VLLM}'`. Or use --engine torch."),
     )
     config, tokenizer = describe(name, data.stock_phrases())
     rope_theta, context = config.rope_parameters["rope_theta"], config.max_position_embeddings
@@ -67,6 +72,8 @@ def open_model(name: str, reward: str | None, cfg: Flags) -> tuple[Model, Flags]
         sys.exit(f"--max_new_tokens {cfg.max_new_tokens} leaves no room for a prompt in a context of {cfg.context}.")
     if cfg.engine == "auto":
         cfg.engine = "vllm" if CUDA and has_vllm else "torch"
+    if cfg.engine == "vllm" and not (found := version("vllm")).startswith("0.36."):
+        sys.exit(f"vLLM {found} has not been tested. Run `pip install '{VLLM}'`, or use --engine torch.")
     if cfg.dtype == "auto":
         cfg.dtype = "bfloat16" if CUDA else "float32"
 
@@ -102,20 +109,22 @@ class Engine(Protocol):
 class VllmEngine:
     """vLLM inside this process, one engine per rank. All ranks must build it together."""
 
-    def __init__(self, model: Model, memory: float) -> None:
+    ALIVE: list[object] = []  # until the process ends: collecting an engine that sleeps unmaps its memory twice
+
+    def __init__(self, model: Model, memory: float, longest: int) -> None:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        from vllm import LLM, EngineArgs
+        from vllm import LLM
 
         config = model.config
-        context = config.max_position_embeddings
         options: dict[str, object] = dict(gpu_memory_utilization=memory, enable_sleep_mode=CUDA)
         if not CUDA:
-            cache_bytes = 2**28 + 8 * context * cache_bytes_per_token(config)
+            cache_bytes = 2**28 + 8 * longest * cache_bytes_per_token(config)
             options |= dict(enforce_eager=True, kv_cache_memory_bytes=cache_bytes)
-        if "enable_extensible_kv_cache" in {f.name for f in fields(EngineArgs)}:  # from vLLM 0.34
-            options["enable_extensible_kv_cache"] = False  # it would cap the trainer's allocator
+        if config.tie_word_embeddings:  # a tied head is loaded as the embeddings, and vLLM warns that it was not
+            reloading = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
+            reloading.addFilter(lambda record: record.args != ("ParallelLMHead",))
         precision = torch.get_float32_matmul_precision()
         # vLLM reads our config, RoPE included, and sync brings the weights. Its compile cache is keyed by this path.
         folder = cache_folder() / digest([config.to_json_string(), model.chat.fingerprint()])
@@ -127,11 +136,13 @@ class VllmEngine:
             load_format="dummy",
             distributed_executor_backend="external_launcher",
             dtype=config.dtype,
-            max_model_len=context,
+            max_model_len=longest,  # it wants cache for one such sequence, and a whole context can take 40 GB
             generation_config="vllm",  # not the checkpoint's, which may be greedy
             logprobs_mode="processed_logprobs",  # with the temperature
+            enable_extensible_kv_cache=False,  # it would cap the trainer's allocator
             **options,
         )
+        self.ALIVE.append(self.llm)
         torch.set_float32_matmul_precision(precision)
         self.stop_ids = config.eos_token_id
         self.can_sleep = CUDA
@@ -184,6 +195,13 @@ class VllmEngine:
 # ---- Sampling and grading --------------------------------------------------------------------------------
 
 
+# Nats per token between the engine's log-probs and the trainer's. Rounding in bf16 gives up to 0.05, and one
+# reading of a few rollouts is noisy. Stale weights or a stale cache give more than 1.
+MAX_GAP = 0.1  # over GAP_ROUNDS rounds in a row
+GAP_ROUNDS = 5
+GROSS_GAP = 0.5  # even once
+
+
 class Problem(NamedTuple):
     prompt: list[int]
     answer: str
@@ -196,18 +214,30 @@ class Response(NamedTuple):
     verdict: Future[bool | None]  # the checker works on it while sampling goes on
 
 
+class Graded(NamedTuple):
+    problem: int
+    rollout: Rollout
+    text: str
+    verdict: bool | None  # None if the check was killed
+
+
 class Sampler:
     """An engine, started on first use, with the tokenizer and the checker. Training and evaluation share it."""
 
-    def __init__(self, model: Model, checker: Checker, cfg: Shared) -> None:
+    def __init__(self, model: Model, checker: Checker, cfg: Shared, rows: Iterable[Row] = ()) -> None:
+        """`rows` are all that it will be asked. Without them, it makes room for the whole context."""
         self.model = model
         self.checker = checker
         self.cfg = cfg
+        self.rows = rows
+        self.wide_gaps = 0  # rounds in a row with a gap over MAX_GAP
 
     @cached_property
     def engine(self) -> Engine:
         if self.cfg.engine == "vllm":
-            return VllmEngine(self.model, self.cfg.engine_memory)
+            prompt = self.model.chat.longest_prompt(self.rows) or self.cfg.context
+            longest = min(self.cfg.context, prompt + self.cfg.max_new_tokens)
+            return VllmEngine(self.model, self.cfg.engine_memory, longest)
         return TorchEngine(self.model.config, self.cfg.engine_memory)
 
     def sync(self, weights: Weights) -> None:
@@ -228,6 +258,17 @@ class Sampler:
         if not sent or not torch.equal(self.engine.weight(probe), sent[0]):
             sys.exit(f"The weight sync failed: the {self.cfg.engine} engine's {probe} is not the trainer's.")
 
+    def check_gap(self, gap: float) -> None:
+        if not math.isfinite(gap):
+            sys.exit(
+                "The model's log-probs are not finite: the run has diverged. Try a lower --lr, with another --out."
+            )
+        self.wide_gaps = self.wide_gaps + 1 if gap > MAX_GAP else 0
+        if gap > GROSS_GAP or self.wide_gaps == GAP_ROUNDS:
+            sys.exit(
+                f"The engine's log-probs are {gap:.2f} from the trainer's: the two are not running the same model."
+            )
+
     def request(self, problem: Problem) -> Request:
         seed = random.Random(f"{self.cfg.seed} {problem.seed}").getrandbits(62)
         return Request(problem.prompt, seed, min(self.cfg.max_new_tokens, self.cfg.context - len(problem.prompt)))
@@ -241,3 +282,15 @@ class Sampler:
                 text = self.model.chat.decode(rollout.tokens)
                 responses.append(Response(rollout, text, self.checker.check(text, problems[mine[place]].answer)))
             yield mine[place], responses
+
+    def round(self, weights: Weights, problems: list[Problem], n: int, temperature: float, log: Log) -> list[Graded]:
+        """Syncs, samples and grades. Every rank returns every rank's rollouts."""
+        with log.timing("sync"):
+            self.sync(weights)
+        with log.timing("sample"):
+            mine = [(i, each) for i, responses in self.sample(problems, n, temperature) for each in responses]
+            self.engine.sleep()
+        with log.timing("grade"):  # what is left of it: the checker worked while the engine sampled
+            graded = [Graded(i, each.rollout, each.text, each.verdict.result()) for i, each in mine]
+        with log.timing("wait"):
+            return gather_lists(graded)

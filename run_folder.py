@@ -20,18 +20,19 @@ import traceback
 import types
 import typing
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from support.console import RANK, TERMINAL, WORLD, first_line, say
+from support.console import RANK, TERMINAL, WORLD, first_line, or_exit, printable
 from support.files import ROOT, Json, locked, write
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-FORMAT = 2  # of config.json and checkpoint/
+FORMAT = 2  # of config.json, inputs/ and checkpoint/
+UNSAVED = "unsaved"  # in checkpoint/ until the first save is whole: it tells a kill from a loss
 
 # ---- Flags -----------------------------------------------------------------------------------------------
 
@@ -65,7 +66,7 @@ def parse_flags(settings: type, doc: str | None, argv: list[str] | None = None, 
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif typing.get_origin(kind) is list:
-            options |= {"type": typing.get_args(kind)[0], "nargs": "*"}
+            options |= {"type": typing.get_args(kind)[0], "nargs": "*", "action": "extend"}
         elif typing.get_origin(kind) is typing.Literal:
             options = {"choices": typing.get_args(kind)}
         parser.add_argument(f"--{name}", default=argparse.SUPPRESS, help=comment.replace("%", "%%"), **options)
@@ -96,65 +97,65 @@ def claim(folder: Path) -> Iterator[None]:
 
 
 class RunFolder:
-    """Refuses to mix two runs in one folder. The settings in `free` may change between launches."""
+    """Refuses to mix two runs in one folder, or to start over one. For rank 0 alone."""
 
-    def __init__(self, settings: Json, free: set[str], source_hash: str) -> None:
-        self.path = Path(settings["out"])
-        self.settings = settings
-        self.free = free
-        self.config: Json = settings | {
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.old: Json = {}  # the config.json of the run that goes on
+        self.was_saved = (path / "checkpoint" / "state.json").exists() or any(path.glob("checkpoint/step-*/state.json"))
+        logged = (path / "metrics.jsonl").exists() and (path / "metrics.jsonl").stat().st_size
+        if logged or (path / "model").exists() or any(path.glob("checkpoint/st*")):  # or there is nothing to lose
+            with or_exit(f"{path / 'config.json'} is damaged. Restore it from a copy, or choose another --out"):
+                self.old = json.loads((path / "config.json").read_text())
+            if self.old["format_version"] > FORMAT:
+                sys.exit(
+                    f"{path} was written by a newer release (format {self.old['format_version']}). Update this one."
+                )
+            begun = {UNSAVED, "begun"} if self.old["format_version"] == 1 else {UNSAVED}
+            if not any(each.name in begun or each.name.startswith("st") for each in path.glob("checkpoint/*")):
+                sys.exit(f"{path} holds a run, but no checkpoint to resume from. Choose another --out.")
+
+    def compare(self, settings: Json, free: set[str], source_hash: str) -> None:
+        """Only the settings in `free` may change between launches."""
+        if not (old := self.old):
+            return
+        fixed = sorted((old.keys() & settings.keys() | {"method"}) - free)
+        if changes := [
+            f"--{k} was {old.get(k)}, now {settings.get(k)}" for k in fixed if old.get(k) != settings.get(k)
+        ]:
+            sys.exit(f"{self.path} holds another run: {'; '.join(changes)}. Choose another --out.")
+        if old["source_hash"] != source_hash and not settings["resume_anyway"]:
+            sys.exit(f"The source has changed since {self.path} was saved. Choose another --out, or --resume_anyway.")
+
+    def begin(self, settings: Json) -> Json:
+        """Writes config.json, and returns it."""
+        first = self.old or settings
+        config = settings | {
             "format_version": FORMAT,
-            "source_hash": source_hash,
             "commit": git_commit(),
             "versions": {name: version(name) for name in ("torch", "transformers", "vllm", "math-verify")},
             "ranks": WORLD,
-            "run_id": f"{time.time_ns():x}",
+            "run_id": self.old.get("run_id", f"{time.time_ns():x}"),
+            "first_launch": first.get("first_launch", {"epochs": first["epochs"], "steps": first["steps"]}),
         }
-        self.old: Json = {}  # the config.json of the run that we resume
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        others = set() if RANK else {path.name for path in self.path.glob("*")} - {".lock", "config.json.partial"}
-        ours = "config.json" in others and b'"source_hash"' in (self.path / "config.json").read_bytes()
-        if others and not ours:
-            sys.exit(f"--out {self.path} holds other files. Choose a new or empty folder.")
-        with claim(self.path):
-            logged = "metrics.jsonl" in others and (self.path / "metrics.jsonl").stat().st_size
-            if logged or "model" in others:  # otherwise there is nothing to lose
-                if not any(self.path.glob("checkpoint/*")):
-                    sys.exit(f"{self.path} holds a run, but no checkpoint to resume from. Choose another --out.")
-                self.old = json.loads((self.path / "config.json").read_text())
-                self.compare()
-                if not (self.path / "checkpoint" / "state.json").exists():
-                    say("The run was stopped before its first save, so it starts again from step 0.")
-            yield
-
-    def compare(self) -> None:
-        old, new = self.old, self.config
-        if old["format_version"] > FORMAT:
-            sys.exit(f"{self.path} was written by a newer release (format {old['format_version']}). Update this one.")
-        fixed = sorted((old.keys() & self.settings.keys() | {"method"}) - self.free)
-        if changes := [f"--{k} was {old.get(k)}, now {new.get(k)}" for k in fixed if old.get(k) != new.get(k)]:
-            sys.exit(f"{self.path} holds another run: {'; '.join(changes)}. Choose another --out.")
-        if old["source_hash"] != new["source_hash"] and not new["resume_anyway"]:
-            sys.exit(f"The source has changed since {self.path} was saved. Choose another --out, or --resume_anyway.")
-        new["run_id"] = old["run_id"]
-
-    def inputs_changed(self) -> bool:
-        """Since the run began. Its id is that moment."""
-        paths = [Path(name) for name in (self.config["model"], *self.config["data"])]
-        times = [each.stat().st_mtime_ns for path in paths if path.exists() for each in (path, *path.rglob("*"))]
-        return self.old["data"] != self.config["data"] or max(times, default=0) > int(self.old["run_id"], 16)
-
-    def begin(self, data_hash: str) -> None:
-        if self.old.get("data_hash", data_hash) != data_hash:
-            if self.old["source_hash"] == self.config["source_hash"] or self.inputs_changed():
-                sys.exit(f"{self.path} holds another run: its --data or its tokenizer differs. Choose another --out.")
-            say("The changed source prepares other rows from the same --data. The run goes on with those.")
-        if RANK == 0:
-            write(self.path / "config.json", json.dumps(self.config | {"data_hash": data_hash}, indent=2))
+        write(self.path / "config.json", json.dumps(config, indent=2))
+        if not self.was_saved and not any(self.path.glob("checkpoint/step-*")):
             (self.path / "checkpoint").mkdir(exist_ok=True)
-            (self.path / "checkpoint" / "begun").touch()  # tells a kill during the first save from an emptied folder
+            (self.path / "checkpoint" / UNSAVED).touch()
+        return config
+
+
+def claim_run(folder: Path) -> AbstractContextManager[None]:
+    """A run's folder is new, has our config.json, or has not got that far."""
+    others = set() if RANK else {path.name for path in folder.glob("*")} - {".lock", "config.json.partial"}
+    ours = "config.json" in others and b'"source_hash"' in (folder / "config.json").read_bytes()
+    if others and not ours and not (others == {"inputs"} and (folder / ".lock").exists()):
+        if (folder / "checkpoint" / "state.json").exists():
+            sys.exit(
+                f"{folder / 'config.json'} is damaged or missing. Restore it from a copy, or choose another --out."
+            )
+        sys.exit(f"--out {folder} holds other files. Choose a new or empty folder.")
+    return claim(folder)
 
 
 def version(package: str) -> str | None:
@@ -170,9 +171,9 @@ def git_commit() -> str | None:
 # ---- The exit --------------------------------------------------------------------------------------------
 
 ADVICE = {  # for errors that are no fault of the code
-    r"increasing `gpu_memory_util": "The engine's cache is too small. Raise --engine_memory or lower --context.",
+    r"increasing `gpu_memory_util": "The engine's cache is too small. Raise --engine_memory.",
     r"MemoryError|out of memory|allocate memory|desired GPU memory": (
-        "Out of memory. Lower --token_budget, --activation_gb, --engine_memory or --max_new_tokens, or use more ranks."
+        "Out of memory. Lower --token_budget, --activation_gb or --engine_memory, or use more ranks."
     ),
     r"No space left|quota exceeded|File too large": "The disk is full. Free some space, then run this again to resume.",
 }
@@ -211,7 +212,7 @@ def run_command(main: Callable[[], object]) -> NoReturn:
     def leave(status: int, message: str = "") -> NoReturn:
         if first_cause.acquire(blocking=False):
             if message:
-                print(f"\n{message}" if TERMINAL else message, file=sys.stderr)
+                print("\n" * TERMINAL + printable(message), file=sys.stderr)
             atexit.register(end, status)
             if status:
                 deadline = threading.Timer(GRACE_SECONDS, end, [status])
@@ -238,8 +239,9 @@ def run_command(main: Callable[[], object]) -> NoReturn:
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, interrupt)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
     threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
     try:
         main()

@@ -17,7 +17,6 @@ Where we depart from the paper (Yang et al., 2026; docs/method.md has the reason
 
 import importlib.util
 import inspect
-import json
 import math
 import random
 import re
@@ -26,6 +25,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, repeat
+from pathlib import Path
 from statistics import fmean
 from typing import Literal, NamedTuple, TypeVar
 
@@ -40,16 +42,18 @@ from torch.optim import Optimizer
 import data
 import eval as evaluation
 import rollout
-from rewards import CORE_MIN, REWARDS, core_reward, exact, normalised_core
+from rewards import CORE_MAX, REWARDS, core_reward, exact, normalised_core
 from rollout import Problem, Sampler
-from run_folder import RunFolder, parse_flags, run_command
+from run_folder import RunFolder, claim_run, parse_flags, run_command
 from support.checkpoint import Checkpoint
 from support.console import WORLD, require, say
-from support.files import Json, digest, source_hash
+from support.files import Json, source_hash
+from support.inputs import Inputs, model_folder, row_files
 from support.layouts import Row
 from support.log import Log
-from support.model import Model, Reader, fill, full_weights, model_reader, save_model
-from support.ranks import CUDA, DEVICE, barrier, gather, gather_lists, on_device, start_ranks, whole
+from support.model import Model, Reader, fill, full_weights, model_reader
+from support.ranks import CUDA, DEVICE, barrier, from_rank_0, on_device, require_usable_gpus, start_ranks, whole
+from support.saves import Saves
 from support.scoring import FILLER, Policy, Sequence, micro_batches, rescore, score
 from support.workers import Checker
 
@@ -82,7 +86,7 @@ class Settings(rollout.Shared):
     rollout_batch: int = 0  # prompts per round of sampling, over all ranks; 0 is twice the batch size
     lr: float = 5e-6  # AdamW's, constant
     grad_clip: float = 1.0  # the largest norm of a step's gradient
-    epochs: int = 1  # passes over the data
+    epochs: int = 1  # passes over the data; raise it later to go on
     steps: int | None = None  # end early, after this many; raise it later to go on
     seed: int = 0  # decides the order of the data and every sample
     engine_memory: float = 0.5  # the share of a device's memory that the engine may take while it samples
@@ -93,6 +97,7 @@ class Settings(rollout.Shared):
     eval_problems: int = 100  # how many problems of each a quick evaluation takes, at one response each
     save_every: int = 0  # in steps, besides the timer
     save_minutes: float = 20.0  # the timer. A launch's first three saves come sooner
+    keep_every: int = 0  # in steps: also keep the model in models/step-N/
     resume_anyway: bool = False  # resume although the source code has changed
     log_tokens: bool = False  # write token ids into samples.jsonl
     wandb: str | None = None  # also send the metrics to this Weights & Biases project
@@ -105,11 +110,10 @@ PRESETS: dict[str, Json] = {
         engine="torch", token_budget=8192, eval_problems=300,
     ),
 }  # fmt: skip
-FREE = {  # the settings that may differ when a run resumes. The data is compared by its rows
-    "out", "data", "steps", "engine", "engine_memory", "token_budget", "activation_gb", "bench", "eval_every",
-    "eval_problems", "save_every", "save_minutes", "resume_anyway", "log_tokens", "wandb",
+FREE = {  # the settings that may differ when a run resumes. The model and the data are compared by their content
+    "out", "model", "data", "steps", "epochs", "engine", "engine_memory", "token_budget", "activation_gb", "bench",
+    "eval_every", "eval_problems", "save_every", "save_minutes", "keep_every", "resume_anyway", "log_tokens", "wandb",
 }  # fmt: skip
-MAX_GAP = 0.1  # nats per token between the engine and the trainer. Rounding in bf16 stays well under it
 
 
 # ---- Plain data ------------------------------------------------------------------------------------------
@@ -131,6 +135,7 @@ class Group:
     M: float = 0.0  # its learning state, Eq. 1
     D: float = 0.0
     alpha: float | None = None  # the weight that it was trained with
+    demo_reward: float | None = None  # the R that the demonstration would earn
 
 
 class Term(NamedTuple):
@@ -147,6 +152,7 @@ class State:
     """All that a run needs to resume, besides its tensors. A method may change any field from `queue` on."""
 
     epoch_size: int
+    planned_epochs: int = 1  # --epochs at the first launch. Schedules follow this, so raising the flag moves none
     step: int = 0
     prompts: int = 0  # sampled so far
     demonstrations: int = 0  # trained on so far
@@ -325,7 +331,7 @@ def update(policy: Policy, optimizer: Optimizer, terms: list[Term], state: State
     metrics = backward(policy, terms, cfg.token_budget)
     metrics["grad_norm"] = whole(clip_grad_norm_(policy.parameters(), cfg.grad_clip, foreach=True)).item()
     if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-        sys.exit(f"Step {state.step + 1} was not applied: its loss or gradient is not finite. Try a lower --lr.")
+        sys.exit(f"Step {state.step + 1}'s loss or gradient is not finite. Try a lower --lr, with another --out.")
     if state.step == state.optimizer_from:
         optimizer.state.clear()
     for parameters in optimizer.param_groups:
@@ -354,44 +360,32 @@ def sample_round(
         return groups
 
     reward = REWARDS[cfg.reward]
-    with log.timing("sync"):
-        sampler.sync(full_weights(policy, config.dtype))
-    with log.timing("sample"):
-        problems = [Problem(g.prompt, row.answer, seed=str(g.position)) for g, row in zip(groups, rows, strict=True)]
-        mine = [(i, each) for i, responses in sampler.sample(problems, state.G, cfg.temperature) for each in responses]
-        sampler.engine.sleep()
-    with log.timing("grade"):  # what is left of it: the checker worked while the engine sampled
-        graded = [(i, r.rollout, r.verdict.result(), reward.auxiliary(r.text, rows[i].type)) for i, r in mine]
-    with log.timing("wait"):
-        graded = gather_lists(graded)
-
-    for i, sampled, verdict, auxiliary in graded:
-        if not reward.low <= exact(auxiliary) <= reward.high:  # D_max and the filter would be wrong
-            sys.exit(f"--reward {cfg.reward} gave {auxiliary}, outside its range of {reward.low} to {reward.high}.")
+    problems = [Problem(g.prompt, row.answer, seed=str(g.position)) for g, row in zip(groups, rows, strict=True)]
+    graded = sampler.round(full_weights(policy, config.dtype), problems, state.G, cfg.temperature, log)
+    for i, sampled, text, verdict in graded:
+        r = core_reward(bool(verdict))
+        R = reward.total(r, text, rows[i].type)
         groups[i].responses.append(sampled.tokens)
         groups[i].logps.append(sampled.logps)
-        groups[i].core.append(core_reward(bool(verdict)))
-        groups[i].rewards.append(exact(groups[i].core[-1] + auxiliary))  # Eq. 11
-    for group in groups:
+        groups[i].core.append(r)
+        groups[i].rewards.append(R)
+        entropy = -fmean(sampled.logps)  # Eq. 19, estimated from the sampled tokens
+        log.rollout(
+            reward=R, core_reward=r, auxiliary_reward=R - r, entropy=entropy, **chat.shape(sampled.tokens, text)
+        )
+    for group, row in zip(groups, rows, strict=True):
         group.M, group.D = mastery(group.core, cfg), dispersion(group.rewards)  # Eq. 1
+        group.demo_reward = exact(CORE_MAX + reward.auxiliary(row.solution, row.type)) if row.solution else None
     with log.timing("check"):
-        gap = check_engine(policy, groups, cfg)
-
-    for group in groups:
-        for tokens, logps, r, R in zip(group.responses, group.logps, group.core, group.rewards, strict=True):
-            entropy = -fmean(logps)  # Eq. 19, estimated from the sampled tokens
-            cut_off = tokens[-1] not in chat.stop_ids
-            log.rollout(
-                reward=R, core_reward=r, auxiliary_reward=R - r, length=len(tokens), cut_off=cut_off, entropy=entropy
-            )
+        gap = engine_gap(policy, groups, cfg)
+        sampler.check_gap(gap)
+    log.round(len(groups), gap, killed=sum(each.verdict is None for each in graded))
     for group, row in zip(groups[:2], rows, strict=False):
-        texts = dict(problem=row.problem, answer=row.answer, responses=list(map(chat.decode, group.responses)))
-        log.append("rollouts.jsonl", [dict(id=row.id, sampled_at=state.step, **texts, rewards=group.rewards)])
-    log.round(len(groups), gap, killed=sum(verdict is None for _, _, verdict, _ in graded))
+        log.example(vars(group), row.problem, row.answer, list(map(chat.decode, group.responses)))
     return groups
 
 
-def check_engine(policy: Policy, groups: list[Group], cfg: Settings) -> float:
+def engine_gap(policy: Policy, groups: list[Group], cfg: Settings) -> float:
     """The mean gap between the engine's log-probs and the trainer's, on a fresh rollout from each rank.
 
     The sequence ratio's clip is narrower than that gap, so under it the trainer's log-probs replace the engine's.
@@ -406,63 +400,50 @@ def check_engine(policy: Policy, groups: list[Group], cfg: Settings) -> float:
         gaps += (abs(ours - theirs) for ours, theirs in zip(logps, group.logps[j], strict=True))
         if cfg.ratio == "sequence":
             group.logps[j] = logps  # Eq. 14's denominator
-    if not math.isfinite(gap := fmean(gaps)):
-        sys.exit("The model's log-probs are not finite: the run has diverged. Try a lower --lr.")
-    if gap > MAX_GAP:
-        sys.exit(f"The engine's log-probs are {gap:.2f} from the trainer's: the two are not running the same model.")
-    return gap
+    return fmean(gaps)
 
 
 # ---- The loop --------------------------------------------------------------------------------------------
 
 
-def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False) -> None:
+def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: set[str] = FREE) -> None:
     """Sample a round, grade it, let the method weigh it, update. Log, evaluate and save along the way."""
-    model, cfg = rollout.open_model(cfg.model, cfg.reward, cfg)
-    folder = RunFolder(vars(cfg), FREE, source_hash(__file__, inspect.getfile(method)))
-    with folder.claimed(), closing(Checker()) as checker:
-        rows, benchmarks = load_data(cfg, model, checker, needs_demos)
-        folder.begin(data_hash := digest([model.chat.fingerprint(), *rows.paths]))
-        read = model_reader(cfg.model, model.config, cfg.seed)
-        start_ranks(inputs=digest([data_hash, json.dumps(benchmarks)]))
-        checkpoint = Checkpoint(folder.path / "checkpoint", cfg.save_every, cfg.save_minutes)
-        policy = shard(model, checkpoint.reader() if checkpoint.saved else read, cfg)
+    start_ranks()
+    out = Path(cfg.out)
+    with claim_run(out), closing(Checker()) as checker:
+        source = source_hash(__file__, inspect.getfile(method))
+        config, benchmarks = from_rank_0(lambda: set_up(cfg, free, source, checker, needs_demos))
+        model, cfg = rollout.open_model(model_folder(out), cfg.reward, cfg)
+        rows = data.TrainingSet(row_files(out, len(cfg.data)), cfg.mix, cfg.seed)
+        checkpoint = Checkpoint(out / "checkpoint")
+        read = checkpoint.reader() if checkpoint.saved else model_reader(cfg.model, model.config, cfg.seed)
+        policy = shard(model, read, cfg)
         optimizer = adamw(policy)
-        sampler = Sampler(model, checker, cfg)
-        state = State(len(rows), G=cfg.group_size, lr=cfg.lr)
-        if checkpoint.saved:
-            checkpoint.restore(policy, optimizer)
-            saved = dict(checkpoint.saved["state"])
-            saved.pop("round_metrics", None)
-            saved |= {key: [Group(**g) for g in saved[key]] for key in ("queue", "filtered", "buffer")}
-            state = State(**saved)
-        log = Log(folder.path, folder.config, checkpoint.saved)
+        weights = partial(full_weights, policy, model.config.dtype)
+        sampler = Sampler(model, checker, cfg, chain(rows, *(bench.rows for bench in benchmarks)))
+        saves = Saves(checkpoint, model, policy, optimizer, config)
+        log = Log(out, config, checkpoint.saved)
+        state = State(len(rows), config["first_launch"]["epochs"], G=cfg.group_size, lr=cfg.lr)
+        vars(state).update(checkpoint.state(len(rows), Group))
         total = cfg.epochs * len(rows)
         watching = bool(benchmarks and cfg.eval_every)
 
         def evaluate() -> Json:
             with log.timing("eval"):
-                return evaluation.quick(
-                    sampler, full_weights(policy, model.config.dtype), benchmarks, cfg.eval_problems
-                )
-
-        def save() -> None:
-            with log.timing("save"):
-                save_model(folder.path / "model", model, full_weights(policy, model.config.dtype))
-                checkpoint.save(policy, optimizer, json.loads(json.dumps(state, default=vars)), log.bookmark())
+                return evaluation.quick(sampler, weights(), benchmarks, cfg.eval_problems)
 
         if watching and not state.step:
             log.baseline(evaluate())
-        log.start(*(("step", state.step, cfg.steps) if cfg.steps else ("prompts", state.prompts, total)))
-        steps: Steps | None = method([], state, cfg, state.prompts == total)  # a resumed run's queue comes first
+        log.start(vars(state), total)
+        steps: Steps | None = method([], state, cfg, state.prompts >= total)  # a resumed run's queue comes first
         while state.step < (cfg.steps or math.inf) and (steps or state.prompts < total):
-            if state.prompts and checkpoint.is_due(state.step):
-                save()
+            if state.prompts and saves.are_due(state.step):
+                saves.save(vars(state), log)
             if steps is None:
                 groups = sample_round(policy, sampler, rows.round(state.prompts, cfg.rollout_batch), state, cfg, log)
-                steps = method(groups, state, cfg, state.prompts == total)
+                steps = method(groups, state, cfg, state.prompts >= total)
             step = next(steps, None)
-            log.samples(list(map(sample_line, state.filtered)), step=None)
+            log.filtered(list(map(vars, state.filtered)))
             state.filtered.clear()
             if step is None:  # the round is used up
                 steps = None
@@ -472,32 +453,21 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False) -> Non
                 metrics = update(policy, optimizer, terms, state, cfg) | shares(batch, terms)
             if watching and state.step % cfg.eval_every == 0:
                 metrics |= evaluate()
-            totals = dict(step=state.step, prompts=state.prompts, demonstrations=state.demonstrations)
-            log.step(totals, list(map(sample_line, batch)), metrics)
+            log.step(vars(state), list(map(vars, batch)), metrics)
+            saves.keep(state.step, metrics, log)
 
-        if state.closed_at != [state.step, state.prompts]:  # a finished run that is launched again has nothing to save
+        if state.closed_at != [state.step, state.prompts] or not saves.model_is_intact():  # or it had finished before
             if watching and state.step % cfg.eval_every:
-                log.amend(evaluate())
+                log.amend(metrics := evaluate())
+                saves.keep(state.step, metrics, log)
             state.closed_at = [state.step, state.prompts]
-            save()
+            saves.save(vars(state), log)
         log.close()
         if benchmarks:
-            version = f"{gather(folder.config['run_id'])[0]} step {state.step}"
-            weights = full_weights(policy, model.config.dtype)
-            evaluation.evaluate(
-                sampler, weights, version, benchmarks, evaluation.TEMPERATURE, folder.path / "benchmarks"
-            )
-        if log.latest.get("core_reward") == CORE_MIN:
-            say(f"No rollout of the last round was correct. {folder.path / 'rollouts.jsonl'} has a few to read.")
-        more = " Raise --steps to go on." if state.prompts < total or state.queue else ""
-        say(f"The run is finished after {state.step:,} steps, and its model is in {folder.path / 'model'}.{more}")
+            version = f"{config['run_id']} step {state.step}"
+            evaluation.evaluate(sampler, weights(), version, benchmarks, evaluation.TEMPERATURE, out / "benchmarks")
         barrier()  # no rank leaves while another still needs it
-
-
-def sample_line(g: Group) -> Json:
-    line = dict(id=g.id, sampled_at=g.sampled_at, core=g.core, rewards=g.rewards, alpha=g.alpha)
-    learning_state = dict(M=g.M, D=g.D) if g.core else dict(M=None, D=None)
-    return line | learning_state | dict(prompt_ids=g.prompt, demo_ids=g.demo or None, response_ids=g.responses)
+    log.sum_up(state.step, data_is_left=state.prompts < total or bool(state.queue))
 
 
 def shares(batch: list[Group], terms: list[Term]) -> dict[str, float]:
@@ -509,29 +479,37 @@ def shares(batch: list[Group], terms: list[Term]) -> dict[str, float]:
 # ---- Start-up --------------------------------------------------------------------------------------------
 
 
-def load_data(
-    cfg: Settings, model: Model, checker: Checker, needs_demos: bool
-) -> tuple[data.TrainingSet, list[evaluation.Benchmark]]:
-    """The training set and the benchmarks. Prints the start-up summary."""
-    chat = model.chat
+def set_up(
+    cfg: Settings, free: set[str], source: str, checker: Checker, needs_demos: bool
+) -> tuple[Json, list[evaluation.Benchmark]]:
+    """Copies all that the run needs into its folder, or checks the flags against what is there. Prints a summary."""
+    folder = RunFolder(Path(cfg.out))
+    inputs = Inputs(folder.path, folder.old)
+    model, cfg = rollout.open_model(inputs.model(cfg.model), cfg.reward, cfg)
+    folder.compare(vars(cfg), free, source)
     say(f"Model   {cfg.model}: context {cfg.context:,}, RoPE theta {cfg.rope_theta:,.0f}, {cfg.dtype}")
     say(f"Run     {cfg.out}: {WORLD} x {DEVICE.type}, {cfg.engine} engine, {cfg.reward} reward, lr {cfg.lr:g}")
     say(f"Steps   {cfg.batch_size} prompts x {cfg.group_size} rollouts of up to {cfg.max_new_tokens:,} tokens")
-    benchmarks = evaluation.load_benchmarks(cfg.bench, cfg, chat)
+    benchmarks = evaluation.load_benchmarks(cfg.bench, cfg, model.chat, inputs)
     recipe = data.Recipe(cfg.reward, cfg.context, cfg.max_new_tokens, cfg.paper_filters)
-    paths = [data.cached(source, cfg, recipe, chat, checker) for source in cfg.data]
-    rows = data.TrainingSet(paths, cfg.rows, cfg.mix, cfg.seed)
-    for source, path, drawn in zip(cfg.data, paths, rows.offsets, strict=True):
-        say(f"Data    {source}: {len(drawn):,} rows, from {path.with_suffix('.notes').read_text()}")
+    prepared = inputs.prepared(cfg.data, model.chat, lambda name: data.cached(name, cfg, recipe, model.chat, checker))
+    held_out = [] if folder.old else evaluation.questions(benchmarks)  # a run that has begun keeps its rows
+    for name, path, limit in zip(cfg.data, prepared, cfg.rows or repeat(None), strict=False):
+        inputs.keep_rows(name, path, *data.draw(path, limit, held_out))
+    rows = data.TrainingSet(row_files(folder.path, len(cfg.data)), cfg.mix, cfg.seed)
+    benchmarks = evaluation.count_trained_on(benchmarks, rows)
+    inputs.summarise(cfg.data, list(map(len, rows.sources)), [(b.name, len(b.rows), b.trained_on) for b in benchmarks])
     if needs_demos and not any(row.solution for row in rows):
-        sys.exit("No row of --data has a usable demonstration. See --solution_column, or train by RL alone: --alpha 1.")
-    for bench, shared in zip(benchmarks, evaluation.overlaps(benchmarks, rows), strict=True):
-        say(f"Bench   {bench.name}: {len(bench.rows):,} problems; {shared:,} training problems are among them")
-    return rows, benchmarks
+        sys.exit("No row has a usable demonstration. See --solution_column, or train by RL alone: sls.py --alpha 1.")
+    hashes = {"source_hash": source, "model_hash": inputs.start_hash(cfg.model, needed=not folder.was_saved)}
+    inputs.finish(model)
+    return folder.begin(vars(cfg) | hashes), benchmarks
 
 
 def configure(flags: Json, kind: type[Settings] = Settings) -> Settings:
     """The flags over their preset, checked."""
+    if flags.get("preset") != "demo":
+        require_usable_gpus()
     if "preset" not in flags and not CUDA and not flags.keys() & {"model", "data"}:
         say("No GPU, --model or --data: running the demo preset.")
         flags = flags | {"preset": "demo"}

@@ -131,12 +131,13 @@ def dpo(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
 
 
 def sft_then_rl(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
-    """SFT for every epoch but the last, which is GRPO's, with a new optimizer."""
+    """SFT for every planned epoch but the last. From then on GRPO, with a new optimizer."""
     if state.prompts and state.G:
         yield from grpo(groups, state, cfg, last)
         return
-    state.lr, stage_ends = cfg.sft_lr, state.prompts == (cfg.epochs - 1) * state.epoch_size
-    yield from sft(groups, state, cfg, stage_ends)
+    state.lr = cfg.sft_lr
+    stage_ends = state.prompts >= (state.planned_epochs - 1) * state.epoch_size
+    yield from sft(groups, state, cfg, stage_ends or last)
     if stage_ends:
         state.G, state.lr, state.optimizer_from = cfg.group_size, cfg.lr, state.step
 
@@ -147,7 +148,8 @@ def luffy(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps
     for batch in batches(groups, state, cfg, last):
         terms, NL = [], sum(state.G + bool(group.demo) for group in batch) * cfg.max_new_tokens
         for group in batch:
-            A = centred(group.rewards + [REWARDS[cfg.reward].R_max] * bool(group.demo))  # a demo counts as R_max
+            R_demo = REWARDS[cfg.reward].R_max if group.demo_reward is None else group.demo_reward  # format 1 has none
+            A = centred(group.rewards + [R_demo] * bool(group.demo))
             terms += token_sum(group, A[: state.G], NL, unclipped(cfg))
             terms += demo_term(group, A[-1] / NL, lambda logp: -logp.exp() / (logp.exp() + 0.1))
         yield batch, terms
@@ -230,6 +232,18 @@ BASELINES = {
 }
 
 
+def ignored_flags(method: str) -> set[str]:
+    """Those that could change nothing under this method."""
+    ignored = set() if method == "sls" else {"alpha", "lam"}
+    if method != "sft_then_rl":
+        ignored |= {"sft_lr"}
+    if method in ("sft", "luffy", "relift", "hpt", "nft", "rft", "dpo"):
+        ignored |= {"clip_low", "clip_high"}
+    if method == "sft":
+        ignored |= {"group_size", "temperature", "ratio", "tau_low", "tau_high"}
+    return ignored
+
+
 def chosen_method(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
     """--method, on the groups that --keep names: by mastery (Figure 1) or by thirds of D_max (Figure 3)."""
     kept: list[Group] = []
@@ -245,6 +259,8 @@ def chosen_method(groups: list[Group], state: State, cfg: Settings, last: bool) 
 def main(argv: list[str] | None = None) -> None:
     flags = run_folder.parse_flags(Settings, __doc__, argv, method=BASELINES)
     cfg = cast(Settings, sls.configure(flags, Settings))
+    if ignored := sorted(ignored_flags(cfg.method) & flags.keys()):
+        sys.exit(f"--method {cfg.method} has no use for --{ignored[0]}. Leave it out.")
     baseline = BASELINES[cfg.method]
     scale = sls.PRESETS[cfg.preset].get("lr", Settings.lr) / Settings.lr  # the demo's tiny model needs larger rates
     cfg.lr = flags.get("lr", float(f"{baseline.lr * scale:.3g}"))
@@ -255,7 +271,7 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit("--epochs must be at least 2 for sft_then_rl: the last one is GRPO's.")
     if cfg.keep != "all" and cfg.method.startswith("sft"):
         sys.exit(f"--keep needs rollouts, and --method {cfg.method} starts without any.")
-    sls.train(cfg, chosen_method, baseline.needs_demos and cfg.alpha != "1.0")
+    sls.train(cfg, chosen_method, baseline.needs_demos and cfg.alpha != "1.0", sls.FREE | ignored_flags(cfg.method))
 
 
 if __name__ == "__main__":

@@ -8,15 +8,19 @@ rest-0.jsonl, rest-1.jsonl, ... are the sources without the held-out problems.
 
 import random
 from collections import Counter
+from contextlib import closing
+from itertools import repeat
 from pathlib import Path
 
+import data
 import eval as evaluation
 import rollout
 import sls
-from run_folder import parse_flags, run_command
+from run_folder import claim, parse_flags, run_command
 from support.console import RANK, say
 from support.files import json_lines, read_lines, write
 from support.layouts import Row
+from support.ranks import from_rank_0, start_ranks
 from support.workers import Checker
 
 HELD_OUT = 100  # or half of a level that has under 200
@@ -24,14 +28,23 @@ PART = 2000  # problems sampled between two saves
 
 
 def main(argv: list[str] | None = None) -> None:
-    cfg, checker = sls.configure(parse_flags(sls.Settings, __doc__, argv) | {"bench": []}), Checker()
-    model, cfg = rollout.open_model(cfg.model, cfg.reward, cfg)
-    sources = sls.load_data(cfg, model, checker, needs_demos=True)[0]
-    rows = list({row.problem: row for row in sources}.values())
-    parts = [evaluation.Benchmark(str(i), rows[i : i + PART], cfg.group_size) for i in range(0, len(rows), PART)]
+    cfg = sls.configure(parse_flags(sls.Settings, __doc__, argv))
     out = Path(cfg.out)
-    evaluation.evaluate_stored(cfg.model, rollout.Sampler(model, checker, cfg), parts, cfg.temperature, out)
-    checker.close()
+    start_ranks()
+    model, cfg = rollout.open_model(cfg.model, cfg.reward, cfg)
+    recipe = data.Recipe(cfg.reward, cfg.context, cfg.max_new_tokens, cfg.paper_filters)
+
+    def drawn(source: str, limit: int | None) -> list[Row]:
+        """In the source's own order."""
+        path = data.cached(source, cfg, recipe, model.chat, checker)
+        chosen = set(data.draw(path, limit, [])[0])
+        return [row for row in data.RowFile(path) if json_lines([row]) in chosen]
+
+    with claim(out), closing(Checker()) as checker:
+        sources = from_rank_0(lambda: list(map(drawn, cfg.data, cfg.rows or repeat(None))))
+        rows = list({row.problem: row for source in sources for row in source}.values())
+        parts = [evaluation.Benchmark(str(i), rows[i : i + PART], cfg.group_size) for i in range(0, len(rows), PART)]
+        evaluation.evaluate_stored(cfg.model, rollout.Sampler(model, checker, cfg, rows), parts, cfg.temperature, out)
     if RANK:
         return
 
@@ -49,8 +62,7 @@ def main(argv: list[str] | None = None) -> None:
         write(out / f"test-{level}.jsonl", json_lines(row._asdict() for row in members[:cut]))
         say(f"Level {level}: {len(members) - cut:,} to train on, {cut} held out")
         held_out |= {row.problem for row in members[:cut]}
-    for i, offsets in enumerate(sources.offsets):
-        own = (sources.read(i, offset) for offset in sorted(offsets))
+    for i, own in enumerate(sources):
         write(out / f"rest-{i}.jsonl", json_lines(row._asdict() for row in own if row.problem not in held_out))
 
 

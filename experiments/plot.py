@@ -77,10 +77,12 @@ def draw_states(axes: Any, run: Path, steps: int) -> Any:
 def plot(runs: list[Path], out: Path) -> None:
     figure = Figure(figsize=(14, 3.1 * (2 + len(runs))), layout="constrained")
     axes: Any = figure.subplots(2 + len(runs), 3)
+    held_out = True
     for i, run in enumerate(runs):
         if not (run / "metrics.jsonl").is_file() or not (metrics := list(read_lines(run / "metrics.jsonl"))):
             sys.exit(f"{run} has no step in a metrics.jsonl yet. Give the --out folder of a run.")
         hacked = hacking_begins(metrics)
+        held_out &= not any(line.get("eval_trained_on") for line in metrics)
         for ax, (title, names) in zip(axes.flat, PANELS.items(), strict=False):
             ax.set(title=title, xlabel="step")
             for name, style in zip(names, ("-", "--"), strict=False):
@@ -93,6 +95,8 @@ def plot(runs: list[Path], out: Path) -> None:
             figure.colorbar(discs, ax=axes[2 + i, 2], label="alpha (grey: filtered, or none)")
     if not any(len(line.get_xdata()) for line in axes[0, 0].lines):
         axes[0, 0].set_title("Held-out accuracy: none without --bench")
+    elif not held_out:
+        axes[0, 0].set_title("Accuracy, with training problems among them")
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, dpi=100)

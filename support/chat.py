@@ -1,9 +1,12 @@
 """Messages to token ids, and back. No torch."""
 
 import json
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from support.answers import last_box
 from support.files import digest
+from support.layouts import Row
 
 if TYPE_CHECKING:  # data.py runs without transformers, which takes seconds to import
     from transformers import PreTrainedTokenizerBase
@@ -47,11 +50,22 @@ class Chat:
         before, _, after = self.render("PROBLEM").rpartition("PROBLEM")
         return self.encode(before) + self.encode(problem, as_text=True) + self.encode(after)
 
+    def longest_prompt(self, rows: Iterable[Row]) -> int:
+        """In tokens. A token is at least a byte, so most rows need no encoding."""
+        longest = 0
+        for row in rows:
+            if self.overhead + len(row.problem.encode()) > longest:
+                longest = max(longest, len(self.prompt_ids(row.problem)))
+        return longest
+
     def demo_ids(self, solution: str) -> list[int]:
         return [*self.encode(solution, as_text=True), self.tokenizer.eos_token_id] if solution else []
 
     def decode(self, response: list[int]) -> str:
         return self.tokenizer.decode(response[:-1] if response[-1] in self.stop_ids else response)
+
+    def shape(self, response: list[int], text: str) -> dict[str, int]:
+        return {"length": len(response), "cut_off": response[-1] not in self.stop_ids, "no_box": not last_box(text)}
 
     def fingerprint(self) -> str:
         vocabulary = sorted(self.tokenizer.get_vocab().items())

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import sys
 import time
 from collections import defaultdict
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -12,71 +15,84 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from run_folder import FORMAT, Interruption
+from run_folder import FORMAT, UNSAVED
+from support import version1
 from support.console import RANK, WORLD, say
-from support.files import Json, flush, write
+from support.files import Json, damaged, read_sealed, seal, write_sealed
 from support.model import Reader, fill, read_slice, write_tensors
-from support.ranks import barrier, gather, own_rows, whole
+from support.ranks import barrier, from_rank_0, gather_lists, own_rows, whole
 
 
 class Checkpoint:
-    """A run's latest save. The tensors go into a new folder, and replacing state.json makes that folder count."""
+    """A run's latest save. The tensors go into a new folder, which counts from when it has its state.json."""
 
-    def __init__(self, folder: Path, every: int, minutes: float) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.every = every
-        self.minutes = minutes
-        self.interval = minutes / 8  # doubles with each save, so an early stop or a full disk costs little
-        self.saved_at = time.monotonic()
-        self.saved: Json = {}  # what state.json holds
-        Interruption.resume_from = "the start, as nothing is saved yet (see --save_every)"
-        if (folder / "state.json").exists():
-            self.remember(json.loads((folder / "state.json").read_text()))
-            say(f"Resuming after {Interruption.resume_from}.")
+        self.saved = from_rank_0(self.latest)  # what state.json holds; empty before the first save
+        if self.saved:
+            mine = dict(list(self.saved["files"].items())[RANK::WORLD])
+            if path := damaged(folder / self.saved["folder"], mine):
+                sys.exit(f"{path} is damaged or missing. {self.last_resort()}")
+            barrier()
 
-    def remember(self, saved: Json) -> None:
-        self.saved = saved
-        Interruption.resume_from = f"step {saved['state']['step']:,}"
+    def last_resort(self) -> str:
+        return f"Restore it from a copy, or start from --model {self.folder.parent / 'model'} with another --out."
 
-    def is_due(self, step: int) -> bool:
-        last_step = self.saved["state"]["step"] if self.saved else 0
-        if self.every and step % self.every == 0 and step > last_step:
-            return True
-        return any(gather(time.monotonic() - self.saved_at > 60 * self.interval))
+    def latest(self) -> Json:
+        """From state.json or, if that is lost, from the copy beside the tensors."""
+        main = self.folder / "state.json"
+        copies = sorted(self.folder.glob("step-*/state.json"), key=lambda path: int(path.parent.name.split("-")[1]))
+        if saved := read_sealed(main) or version1.checkpoint(main):
+            return saved
+        if copies and (saved := read_sealed(copies[-1])):
+            say(f"{main} is damaged or missing, so its copy in {copies[-1].parent} is used.")
+            return saved
+        if main.exists() or copies or (any(self.folder.glob("step-*")) and not (self.folder / UNSAVED).exists()):
+            sys.exit(f"{main} is damaged or missing. {self.last_resort()}")
+        return {}
+
+    def state(self, epoch_size: int, group: Callable[..., object]) -> Json:
+        """The loop's saved state, with `group` called on the fields of each group in it."""
+        if not self.saved:
+            return {}
+        state = self.saved["state"]
+        if self.saved["format_version"] == 1:
+            state = version1.state(state, epoch_size)
+        return state | {name: [group(**each) for each in state[name]] for name in ("queue", "filtered", "buffer")}
 
     def reader(self, kind: str = "weights") -> Reader:
         tensors = self.folder / self.saved["folder"]
         return partial(read_slice, [tensors / f"{kind}-{rank}.safetensors" for rank in range(self.saved["ranks"])])
 
-    def save(self, policy: nn.Module, optimizer: Optimizer, state: Json, log: Json) -> None:
-        folder = self.folder / gather(f"step-{state['step']}-{time.time_ns():x}")[0]
+    def save(self, policy: nn.Module, optimizer: Optimizer, step: int, more: Json) -> None:
+        """Nothing older is deleted until this save is whole."""
+        folder = self.folder / from_rank_0(lambda: f"step-{step}-{time.time_ns():x}")
         folder.mkdir(parents=True, exist_ok=True)
         described, by_rows, others = take_apart(policy, optimizer)
-        files = {f"{kind}-{RANK}": tensors for kind, tensors in by_rows.items()}
-        for name, tensors in (files if RANK else files | {"others": others}).items():
-            write_tensors(folder / f"{name}.safetensors", tensors)
-            flush(folder / f"{name}.safetensors")
-        barrier()
-        saved = {"format_version": FORMAT, "folder": folder.name, "ranks": WORLD, "optimizer": described}
-        saved |= log | {"state": state}
+        files = {f"{kind}-{RANK}.safetensors": tensors for kind, tensors in by_rows.items()}
         if RANK == 0:
-            flush(folder)
-            write(self.folder / "state.json", json.dumps(saved))
+            files["others.safetensors"] = others
+        with ThreadPoolExecutor(2) as pool:  # one file goes to the disk while the next is written
+            sealing = []
+            for name, tensors in files.items():
+                write_tensors(folder / name, tensors)
+                sealing.append(pool.submit(seal, folder, [name]))
+        hashes = dict(gather_lists([pair for each in sealing for pair in each.result().items()]))
+        self.saved = dict(format_version=FORMAT, folder=folder.name, ranks=WORLD, files=hashes, optimizer=described)
+        self.saved |= more
+        if RANK == 0:
+            write_sealed(folder / "state.json", self.saved)
+            write_sealed(self.folder / "state.json", self.saved)
+            (self.folder / UNSAVED).unlink(missing_ok=True)
             for older in set(self.folder.glob("step-*")) - {folder}:  # with any that a kill left half written
                 shutil.rmtree(older)
         barrier()
-        self.remember(saved)
-        self.saved_at = time.monotonic()
-        self.interval = min(2 * self.interval, self.minutes)
 
     def restore(self, policy: nn.Module, optimizer: Optimizer) -> None:
         """Gives a new optimizer the saved one's state."""
         parameters = dict(policy.named_parameters())
-        if self.saved["format_version"] == 1:
-            described, others = version_1_adam(self.saved["adam_step"], list(parameters)), {}
-        else:
-            described = self.saved["optimizer"]
-            others = load_file(self.folder / self.saved["folder"] / "others.safetensors")
+        described = self.saved["optimizer"]
+        others = cache(lambda: load_file(self.folder / self.saved["folder"] / "others.safetensors"))
         if described["type"] != type(optimizer).__name__:
             say(f"The saved optimizer was {described['type']}, so {type(optimizer).__name__} starts afresh.")
             return
@@ -88,12 +104,12 @@ class Checkpoint:
                     tensor = torch.zeros_like(p)
                     fill([(name, tensor)], self.reader(kind))
                     return tensor
-                case {"whole": str(key)} if others[key].dim():  # beside a sharded parameter, a replicated tensor
-                    tensor = p.new_zeros(others[key].shape)
-                    own_rows(tensor).copy_(others[key])
+                case {"whole": str(key)} if others()[key].dim():  # beside a sharded parameter, a replicated tensor
+                    tensor = p.new_zeros(others()[key].shape)
+                    own_rows(tensor).copy_(others()[key])
                     return tensor
                 case {"whole": str(key)}:
-                    return others[key]
+                    return others()[key]
                 case dict():
                     return {key: put_together(name, each) for key, each in value.items()}
                 case list():
@@ -137,9 +153,3 @@ def take_apart(policy: nn.Module, optimizer: Optimizer) -> tuple[Json, dict[str,
     ]
     described = {"type": type(optimizer).__name__, "state": state, "groups": groups}
     return json.loads(json.dumps(described, default=set_aside)), by_rows, others
-
-
-def version_1_adam(step: int, names: list[str]) -> Json:
-    """Format version 1 knew one optimizer, which held both moments of every parameter or of none."""
-    moments = {"step": step, "exp_avg": {"by_rows": "exp_avg"}, "exp_avg_sq": {"by_rows": "exp_avg_sq"}}
-    return {"type": "AdamW", "state": dict.fromkeys(names if step else (), moments), "groups": []}

@@ -1,6 +1,7 @@
 """Which of the launch's processes this is, and how it speaks to the user. No torch."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,9 +15,14 @@ LOCAL_WORLD = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 TERMINAL = sys.stderr.isatty()
 
 
+def printable(message: str) -> str:
+    """Spells out control characters: a message may quote a file, and a terminal would obey them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], message)
+
+
 def say(message: str) -> None:
     if RANK == 0:
-        tqdm.write(message)  # above the progress bar
+        tqdm.write(printable(message))  # above the progress bar
         sys.stdout.flush()
 
 

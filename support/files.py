@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -20,12 +21,23 @@ def digest(parts: Iterable[str | Path]) -> str:
     sha = hashlib.sha256()
     for part in parts:
         if isinstance(part, str):
-            sha.update(part.encode() + b"\0")
+            sha.update(part.encode(errors="surrogatepass") + b"\0")
             continue
         for path in filter(Path.is_file, [part, *sorted(part.rglob("*"))]):
             with open(path, "rb") as file:
                 hashlib.file_digest(file, lambda: sha)
     return sha.hexdigest()[:16]
+
+
+def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Each file's hash. A missing file has that of an empty one."""
+    with ThreadPoolExecutor(4) as pool:
+        return dict(pool.map(lambda name: (name, digest([folder / name])), names))
+
+
+def damaged(folder: Path, expected: dict[str, str]) -> Path | None:
+    """The first file that no longer has its hash."""
+    return next((folder / name for name, found in checksums(folder, expected).items() if found != expected[name]), None)
 
 
 def imported_files(script: Path) -> Iterator[Path]:
@@ -65,6 +77,15 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def seal(folder: Path, names: list[str]) -> dict[str, str]:
+    """Forces new files onto the disk, and hashes them meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(checksums, folder, names)
+        for name in (*names, "."):
+            flush(folder / name)
+        return hashing.result()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """What is written replaces the file all at once, or not at all."""
@@ -79,6 +100,21 @@ def replacing(path: Path) -> Iterator[TextIO]:
 def write(path: Path, content: str) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def write_sealed(path: Path, content: Json) -> None:
+    """JSON that carries its own hash. Dataclasses are written as objects."""
+    text = json.dumps(content, default=vars)
+    write(path, f'{text[:-1]}, "checksum": "{digest([text])}"}}')
+
+
+def read_sealed(path: Path) -> Json | None:
+    """None if the file is missing or damaged."""
+    try:
+        content = dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+    return content if content.pop("checksum", None) == digest([json.dumps(content)]) else None
 
 
 @contextmanager

@@ -4,12 +4,13 @@ import random
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from support.answers import last_box
+from support.console import or_exit
 from support.files import Json
 from support.sources import records
 
@@ -17,6 +18,7 @@ TYPES = (
     "Algebra", "Geometry", "Number Theory", "Combinatorics", "Primary Math",
     "Calculus", "Logic and Puzzles", "Inequalities", "Other",
 )  # fmt: skip
+MAX_TEXT = 2_000_000  # characters in a problem, a solution or a response: about half a million tokens
 COLUMNS = {  # the names that each column goes by, in order of preference
     "problem": ("problem", "question", "prompt", "messages"),
     "answer": ("answer", "final_answer", "correct answer"),
@@ -77,7 +79,12 @@ def text(value: object, separator: str = "\n") -> str:
         if value.get("type") != "text":
             raise ValueError(f"a nested object with the keys {', '.join(value)} stands where text should.")
         return text(value.get("text"))
-    return "" if value is None or value != value else str(value).strip()  # pandas writes NaN for an empty cell
+    typed = "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
+    if len(typed) > MAX_TEXT:
+        raise ValueError(f"a text of {len(typed):,} characters is past the limit of {MAX_TEXT:,}.")
+    if not typed.isascii() and (half := re.search("[\ud800-\udfff]", typed)):
+        raise ValueError(f"{ascii(half[0])} is half of a character. Remove it.")
+    return typed.strip()
 
 
 def split_answer(cell: str) -> tuple[str, str]:
@@ -96,10 +103,8 @@ def read_rows(
     usable = 0
     for n, record in records(source, split, columns.names("problem")):
         seen |= dict.fromkeys(record)
-        try:
+        with or_exit(f"{source}: line {n}"):
             row, solutions = to_row(f"{Path(source).name}:{n}", record, columns, seed)
-        except ValueError as error:
-            sys.exit(f"{source}: line {n}: {error}")
         if row.problem and row.answer:
             usable += 1
             yield row, solutions
@@ -114,6 +119,19 @@ def read_rows(
             sys.exit(f"{source} has no {column} column among {', '.join(seen)}. Name it with --{column}_column.")
     if not usable:
         sys.exit(f"{source}: no row has both a problem and an answer.")
+
+
+def in_chunks(rows: Iterable[tuple[Row, list[str]]]) -> Iterator[list[tuple[Row, list[str]]]]:
+    """256 rows at a time, or fewer if they are long: tokenising takes a hundred times their size."""
+    chunk, size = [], 0
+    for row, solutions in rows:
+        chunk.append((row, solutions))
+        size += len(row.problem) + sum(map(len, solutions))
+        if len(chunk) == 256 or size > 2 * MAX_TEXT:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def to_row(row_id: str, record: Json, columns: Columns, seed: int) -> tuple[Row, list[str]]:
@@ -160,3 +178,31 @@ def multiple_choice(question: str, options: list[str], right: int, seed: int) ->
     listed = "\n".join(f"({chr(ord('A') + place)}) {options[i]}" for place, i in enumerate(order))
     request = "Put the letter of the correct option within \\boxed{}."
     return f"{question}\n\n{listed}\n\n{request}", chr(ord("A") + order.index(right))
+
+
+def read_responses(source: str, columns: Columns) -> Iterator[tuple[str, Row, list[str]]]:
+    """Saved responses, as (the benchmark that they name, their row, their texts). A row with none has an empty one."""
+    column = (columns.solution_column or "response").lower()
+    for n, record in records(source, "test", (column,)):
+        with or_exit(f"{source}: line {n}"):
+            answer = split_answer(text(columns.pick("answer", record), ", "))[0]
+            if column not in record or not answer:
+                raise ValueError(f"it needs a {column} and an answer. See --solution_column and --answer_column.")
+            responses = list(map(text, record[column] if isinstance(record[column], list) else [record[column]]))
+            problem = str(columns.pick("problem", record) or "")
+        row = Row(f"{Path(source).name}:{n}", problem, answer, "", columns.label(record))
+        yield str(record.get("benchmark")), row, responses or [""]
+
+
+OPTION = re.compile(r"(?m)^ *\(?([A-J])[).:] *(\S.*)$")  # on a line of its own, after its letter
+
+
+def question(row: Row) -> str:
+    """All that the model is asked, but for letter case, spacing and the order of the options."""
+    options = sorted(option.casefold().split() for _, option in OPTION.findall(row.problem))
+    return " ".join(re.findall(r"\w+|\S", f"{OPTION.sub('', row.problem).casefold()} {options}"))
+
+
+def question_and_answer(row: Row) -> tuple[str, str]:
+    """Rows that share these are one problem. An option counts by its text, not by its letter."""
+    return question(row), dict(OPTION.findall(row.problem)).get(row.answer, row.answer)

@@ -1,6 +1,8 @@
 """Writes the values that it is given to a run's three logs, the progress bar and Weights & Biases."""
 
 import json
+import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +20,24 @@ from support.ranks import gather
 
 LOGS = ("metrics.jsonl", "samples.jsonl", "rollouts.jsonl")
 PHASES = ("sync", "sample", "grade", "wait", "check", "train", "eval", "save")
-TOKENS = ("prompt_ids", "demo_ids", "response_ids")  # in samples.jsonl only under --log_tokens
+
+
+def why_no_gradient(latest: dict[str, float]) -> str:
+    if latest.get("core_reward") == 0:
+        if latest["cut_off"] == 1:
+            return "every rollout was cut off. Raise --max_new_tokens, with another --out."
+        if latest.get("no_box") == 1:
+            return "no rollout has a \\boxed{} answer. Give the rows solutions, or start from a stronger --model."
+        return "no rollout was correct. Give the rows solutions, or use easier ones."
+    if latest.get("core_reward") == 1:
+        return "every rollout was correct, so every prompt was filtered or had no advantage. Use harder --data."
+    return "every prompt was filtered, or its rollouts all earned the same. rollouts.jsonl has a few to read."
+
+
+def accuracy(line: Json) -> str:
+    if line["eval_trained_on"]:
+        return f"accuracy {line['eval_accuracy']:.1%} (with {line['eval_trained_on']:,} training problems among them)"
+    return f"held-out accuracy {line['eval_accuracy']:.1%}"
 
 
 class Log:
@@ -33,22 +52,35 @@ class Log:
         self.sums: dict[str, float] = defaultdict(int)  # since the last line of metrics.jsonl
         self.rollouts: list[dict[str, float]] = []  # likewise
         self.before: Json = {}  # the evaluation before the first step, which goes into that step's line
+        self.had_gradient: bool = saved.get("had_gradient", False)  # in any step of the run
+        self.warned: set[str] = set()
         self.wandb: Any = None
-        if RANK == 0:
-            for name, count in self.lines.items():
-                with open(folder / name, "a+b") as file:
-                    file.seek(0)
-                    file.truncate(sum(map(len, islice(file, count))))
-            if config["wandb"]:
-                import wandb
+        if RANK:
+            return
+        if not saved and (folder / LOGS[0]).exists() and (folder / LOGS[0]).stat().st_size:
+            say("The run was stopped before its first save, so it starts again from step 0.")
+        for name in LOGS:
+            self.cut_back(name)
+        if config["wandb"]:
+            import wandb
 
-                run = dict(id=config["run_id"], name=folder.name, config=config, dir=folder)
-                self.wandb = wandb.init(project=config["wandb"], resume="allow", **run)
-                self.wandb.define_metric("*", step_metric="step")
+            run = dict(id=config["run_id"], name=folder.name, config=config, dir=folder)
+            self.wandb = wandb.init(project=config["wandb"], resume="allow", **run)
+            self.wandb.define_metric("*", step_metric="step")
 
-    def start(self, unit: str, done: int, total: int) -> None:
-        """Starts the clock, and a bar that follows the metric called `unit`."""
-        self.unit = unit
+    def cut_back(self, name: str) -> None:
+        with open(self.folder / name, "a+b") as file:
+            file.seek(0)
+            lengths = [len(line) for line in islice(file, self.lines[name]) if line.endswith(b"\n")]
+            file.truncate(sum(lengths))
+        if len(lengths) < self.lines[name]:
+            say(f"{self.folder / name} has lost {self.lines[name] - len(lengths):,} lines since the last save.")
+            self.lines[name] = len(lengths)
+
+    def start(self, state: Json, prompts: int) -> None:
+        """Starts the clock, and a bar that counts toward --steps, or else toward the run's prompts."""
+        self.unit = unit = "step" if self.config["steps"] else "prompts"
+        done, total = state[unit], self.config["steps"] or prompts
         pause = 0.2 if TERMINAL else 30
         self.bar = tqdm(total=total, initial=done, unit=f" {unit}", mininterval=pause, smoothing=0, disable=RANK > 0)
         self.sums.clear()
@@ -57,7 +89,7 @@ class Log:
     def bookmark(self) -> Json:
         for name in () if RANK else LOGS:
             flush(self.folder / name)
-        return {"lines": self.lines, "latest": self.latest}
+        return {"lines": self.lines, "latest": self.latest, "had_gradient": self.had_gradient}
 
     def append(self, name: str, rows: list[Json]) -> None:
         self.lines[name] += len(rows)
@@ -73,7 +105,7 @@ class Log:
 
     def baseline(self, evaluation: Json) -> None:
         self.before = {f"{name}_before": value for name, value in evaluation.items()}
-        say(f"step 0: held-out accuracy {evaluation['eval_accuracy']:.1%}")
+        say(f"step 0: {accuracy(evaluation)}")
 
     def rollout(self, **values: float) -> None:
         self.rollouts.append(values)
@@ -82,25 +114,50 @@ class Log:
         self.sums["prompts"] += prompts
         self.sums["checks_killed"] += killed
         self.latest["logprob_gap"] = gap
+        self.latest |= {name: fmean(rollout[name] for rollout in self.rollouts) for name in self.rollouts[0]}
 
-    def samples(self, samples: list[Json], step: int | None) -> None:
-        """The prompts of a step or, with no step, those that were filtered."""
-        if step is None:
-            self.sums["filtered"] += len(samples)
-        left_out = () if self.config["log_tokens"] else TOKENS
-        lines = [{key: value for key, value in sample.items() if key not in left_out} for sample in samples]
-        self.append("samples.jsonl", [line | {"step": step} for line in lines])
+    def example(self, group: Json, problem: str, answer: str, responses: list[str]) -> None:
+        line = {"id": group["id"], "sampled_at": group["sampled_at"], "problem": problem, "answer": answer}
+        self.append("rollouts.jsonl", [line | {"responses": responses, "rewards": group["rewards"]}])
 
-    def step(self, totals: Json, samples: list[Json], metrics: Json) -> None:
+    def samples(self, groups: list[Json], step: int | None) -> list[Json]:
+        lines = []
+        for g in groups:
+            line = {
+                "id": g["id"],
+                "sampled_at": g["sampled_at"],
+                "step": step,
+                "core": g["core"],
+                "rewards": g["rewards"],
+            }
+            line |= {name: g[name] if g["core"] else None for name in ("M", "D")} | {"alpha": g["alpha"]}
+            if self.config["log_tokens"]:
+                line |= {"prompt_ids": g["prompt"], "demo_ids": g["demo"] or None, "response_ids": g["responses"]}
+            lines.append(line)
+        self.append("samples.jsonl", lines)
+        return lines
+
+    def filtered(self, groups: list[Json]) -> None:
+        self.sums["filtered"] += len(self.samples(groups, None))
+        if groups and self.sums["filtered"] == self.sums["prompts"]:
+            self.warn_of_no_gradient()
+
+    def warn_of_no_gradient(self) -> None:
+        if not self.had_gradient and (reason := why_no_gradient(self.latest)) not in self.warned:
+            self.warned.add(reason)
+            say(f"No step has had a gradient so far: {reason}")
+
+    def step(self, state: Json, groups: list[Json], metrics: Json) -> None:
         """alpha, M and D are over the step's prompts. Rewards and lengths are over all that was last sampled."""
-        self.samples(samples, totals["step"])
-        line = dict(totals)
+        line = {name: state[name] for name in ("step", "prompts", "demonstrations")}
+        samples = self.samples(groups, state["step"])
         for name in ("alpha", "M", "D"):
             values = [sample[name] for sample in samples if sample[name] is not None]
             line[name] = fmean(values) if values else None
         if self.rollouts:
-            self.latest |= {name: fmean(rollout[name] for rollout in self.rollouts) for name in self.rollouts[0]}
             self.latest["filtered"] = self.sums["filtered"] / self.sums["prompts"]
+        self.had_gradient |= metrics["grad_norm"] > 0
+        self.warn_of_no_gradient()
         line |= self.latest | metrics | self.before
         line["tokens_generated"] = sum(rollout["length"] for rollout in self.rollouts)
         line["checks_killed"] = self.sums["checks_killed"]
@@ -130,9 +187,19 @@ class Log:
         self.bar.update(line[self.unit] - self.bar.n)
         if "eval_accuracy" in line:
             rest = "".join(f", {name} {value}" for name, value in shown.items())
-            say(f"step {line['step']}: held-out accuracy {line['eval_accuracy']:.1%}{rest}")
+            say(f"step {line['step']}: {accuracy(line)}{rest}")
 
     def close(self) -> None:
         self.bar.close()
         if self.wandb:
             self.wandb.finish()
+
+    def sum_up(self, step: int, data_is_left: bool) -> None:
+        """The run's last words. One that learned nothing has failed."""
+        if not self.had_gradient:
+            sys.exit(0 if RANK else f"No step had a gradient, so nothing was learned: {why_no_gradient(self.latest)}")
+        if self.latest.get("core_reward") == 0:
+            say(f"No rollout of the last round was correct. {self.folder / 'rollouts.jsonl'} has a few to read.")
+        limits = ["--steps"] * (step >= (self.config["steps"] or math.inf)) + ["--epochs"] * (not data_is_left)
+        where = f"its model is in {self.folder / 'model'}"
+        say(f"The run is finished after {step:,} steps, and {where}. Raise {' and '.join(limits)} to go on.")

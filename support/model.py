@@ -23,8 +23,8 @@ from support import toy
 from support.chat import Chat
 from support.console import RANK, WORLD, or_exit
 from support.engine import Weights
-from support.files import digest, flush, write
-from support.ranks import DEVICE, own_rows, whole
+from support.files import checksums, digest, flush, seal, write
+from support.ranks import DEVICE, gather, own_rows, whole
 from support.scoring import Policy
 
 SHARD_BYTES = 2**29  # of a saved file, which is all that rank 0 holds while it saves
@@ -82,8 +82,19 @@ def weight_files(name: str) -> list[Path]:
 
 
 def stored_version(name: str) -> str:
-    """Changes whenever the weights are saved again."""
-    return digest(f"{file.resolve()} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in weight_files(name))
+    """Changes whenever the model is saved again."""
+    files = [*weight_files(name), *Path(name).glob("config.json")]
+    return digest(f"{file.name} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in files)
+
+
+def model_hash(name: str) -> str:
+    """Of the weights and the config. It is the same for a copy of the model, wherever that lies."""
+    return name if name == "tiny" else hash_files(tuple(weight_files(name)), stored_version(name))
+
+
+@lru_cache  # until the version changes
+def hash_files(weights: tuple[Path, ...], version: str) -> str:
+    return digest(checksums(weights[0].parent, [*(file.name for file in weights), "config.json"]).values())
 
 
 # ---- Loading ---------------------------------------------------------------------------------------------
@@ -93,23 +104,35 @@ def read_slice(files: list[Path], name: str, shape: torch.Size, start: int, stop
     """Rows start:stop of a tensor that lies in one of the files, or is split by rows over several, in order."""
     parts, offset = [], 0
     for path in files:
-        with safe_open(path, "pt") as file:
+        with or_exit(f"{path} is damaged"), safe_open(path, "pt") as file:
             if name in file.keys() and (piece := file.get_slice(name)).get_shape()[1:] == list(shape[1:]):  # noqa: SIM118
-                rows = piece.get_shape()[0]
                 parts.append(file.get_tensor(name)[max(0, start - offset) : max(0, stop - offset)])  # memory-mapped
-                offset += rows
+                offset += piece.get_shape()[0]
+                if parts[-1].numel() and not all(map(math.isfinite, parts[-1].aminmax())):
+                    raise ValueError(f"{name} holds a value that is not finite.")
     if offset != shape[0]:
         sys.exit(f"{files[0].parent} has no {name} of shape {list(shape)}.")
     return torch.cat(parts)
 
 
 def model_reader(name: str, config: PreTrainedConfig, seed: int) -> Reader:
-    """read_slice on a model's files, or on the random weights of the built-in one."""
-    if name != "tiny":
-        return partial(read_slice, weight_files(name))
-    torch.manual_seed(seed)
-    weights = transformers.AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict())).state_dict()
-    return lambda name, shape, start, stop: weights[name][start:stop]
+    """read_slice on a model's files, or on the random weights of the built-in one. All ranks call this."""
+    if name == "tiny":
+        torch.manual_seed(seed)
+        weights = transformers.AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict())).state_dict()
+        return lambda name, shape, start, stop: weights[name][start:stop]
+    version = stored_version(name)
+    files = weight_files(name)
+    ranks_agree = not Path(name).is_dir() or len(set(gather(version))) == 1  # each machine has its own download
+
+    def read(key: str, shape: torch.Size, start: int, stop: int) -> Tensor:
+        try:
+            return read_slice(files, key, shape, start, stop)
+        finally:
+            if not ranks_agree or stored_version(name) != version:  # a live run's model/: we would mix two saves
+                sys.exit(f"{name} was saved again while it was being read. Run this again.")
+
+    return read
 
 
 @torch.no_grad()
@@ -122,12 +145,9 @@ def fill(shards: Iterable[tuple[str, Tensor]], read: Reader) -> None:
 
 
 def stored_weights(name: str, config: PreTrainedConfig, seed: int) -> Weights:
-    version = stored_version(name)
     read = model_reader(name, config, seed)
-    for key, p in Policy(config).named_parameters():
-        yield key, read(key, p.shape, 0, len(p)).to(DEVICE, config.dtype)
-    if stored_version(name) != version:  # we would score a mix of two saves
-        sys.exit(f"{name} was saved again while it was being read. Run this again.")
+    shapes = [(key, p.shape) for key, p in Policy(config).named_parameters()]
+    return ((key, read(key, shape, 0, shape[0]).to(DEVICE, config.dtype)) for key, shape in shapes)
 
 
 def full_weights(policy: nn.Module, dtype: torch.dtype) -> Weights:
@@ -169,25 +189,25 @@ def save_shards(folder: Path, weights: Weights) -> None:
         write(folder / "model.safetensors.index.json", json.dumps(index, indent=2))
 
 
-def save_model(folder: Path, model: Model, weights: Weights) -> None:
-    """The folder is whole at every moment. All ranks call this, since gathering the weights takes all."""
+def save_model(folder: Path, model: Model, weights: Weights) -> dict[str, str]:
+    """The folder is whole at every moment. All ranks call this, and rank 0 gets the hashes of its files."""
     if RANK:
-        for _ in weights:
+        for _ in weights:  # gathering them takes all
             pass
-        return
+        return {}
     staged = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(staged, ignore_errors=True)
     save_description(staged, model)
     save_shards(staged, weights)
     new = sorted(os.listdir(staged), key=lambda name: name.endswith("index.json"))  # the index goes in last
-    for name in new:
-        flush(staged / name)
+    hashes = seal(staged, new)
     if not folder.exists():
         staged.rename(folder)
-        return
+        return hashes
     for name in new:
         (staged / name).replace(folder / name)
     flush(folder)
     for stale in set(folder.glob("model*.safetensors*")) - {folder / name for name in new}:
         stale.unlink()
     staged.rmdir()
+    return hashes

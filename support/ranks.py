@@ -1,9 +1,11 @@
 """This rank's device, and the collectives between ranks."""
 
+import glob
 import os
 import sys
+from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -11,31 +13,37 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from support.console import LOCAL_RANK, LOCAL_WORLD, RANK, WORLD
+from support.console import LOCAL_RANK, LOCAL_WORLD, RANK, WORLD, or_exit
 
 T = TypeVar("T")
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda", LOCAL_RANK) if CUDA else torch.device("cpu")
+NVIDIA_DEVICES = "/dev/nvidia[0-9]*"
 
 
-def start_ranks(inputs: str = "") -> None:
-    """Joins the process group, which under plain `python` has one member. Slow set-up belongs before this."""
+def require_usable_gpus() -> None:
+    """PyTorch takes an NVIDIA device that it cannot use for none at all, and the run would go to the CPU."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")  # the last is Slurm's
+    if not CUDA and not hidden and glob.glob(NVIDIA_DEVICES):
+        advice = "See docs/gpus.md for the driver, or set CUDA_VISIBLE_DEVICES= to use the CPU"
+        with or_exit(f"This machine has an NVIDIA GPU that torch {torch.__version__} cannot use. {advice}. The cause"):
+            torch.cuda.init()
+            raise RuntimeError("no device is visible")
+
+
+def start_ranks() -> None:
+    """Joins the process group, which under plain `python` has one member."""
     if CUDA:
+        if (visible := torch.cuda.device_count()) < LOCAL_WORLD:
+            sys.exit(f"--nproc_per_node={LOCAL_WORLD} needs a GPU per rank, and {visible} are visible.")
         torch.cuda.set_device(DEVICE)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length; the flash kernel does not
     if not dist.is_initialized():
         os.environ.update(RANK=str(RANK), LOCAL_RANK=str(LOCAL_RANK))  # vLLM reads them
         backend = "nccl" if CUDA else "gloo"
         store = dist.HashStore() if WORLD == 1 else None
-        patience = timedelta(hours=6)  # a collective must outlast the slowest rank's benchmark
+        patience = timedelta(hours=6)  # a collective must outlast rank 0's downloads, and the slowest rank's benchmark
         dist.init_process_group(backend, rank=RANK, world_size=WORLD, store=store, timeout=patience)
-    if len(set(gather(inputs))) > 1:
-        sys.exit("The ranks loaded different data or benchmarks. Give all machines one SLS_CACHE and one Hub login.")
-
-
-def check_devices() -> None:
-    if CUDA and torch.cuda.device_count() < LOCAL_WORLD:
-        sys.exit(f"--nproc_per_node={LOCAL_WORLD} needs a GPU per rank, and {torch.cuda.device_count()} are visible.")
 
 
 def gather(value: T) -> list[T]:
@@ -48,6 +56,11 @@ def gather(value: T) -> list[T]:
 
 def gather_lists(items: list[T]) -> list[T]:
     return [item for share in gather(items) for item in share]
+
+
+def from_rank_0(work: Callable[[], T]) -> T:
+    """Rank 0 does the work while the others wait, and all get its result."""
+    return cast(T, gather(None if RANK else work())[0])
 
 
 def barrier() -> None:

@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 import pytest
 
@@ -49,3 +50,15 @@ def coin(tmp_path_factory):
     from helpers import save_coin
 
     return save_coin(tmp_path_factory.mktemp("coin"))
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the source, to edit."""
+    from helpers import ROOT
+
+    for folder in ("experiments", "support"):
+        shutil.copytree(ROOT / folder, tmp_path / "checkout" / folder)
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, tmp_path / "checkout")
+    return tmp_path / "checkout"

@@ -15,6 +15,7 @@ import sls
 from experiments import baselines
 from experiments.baselines import BASELINES
 from experiments.bench import reference
+from rewards import REWARDS
 
 NAMES = [name for name in BASELINES if name != "sls"]
 CORES = [[0, 0, 0, 0], [0, 1, 0, 0], [1, 1, 0, 0], [1, 0, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0]]
@@ -48,8 +49,9 @@ def formula(name, model, groups):
         case "dr_grpo":
             return ppo(centred).sum() / (4 * B * L)
         case "luffy":
-            mean = ((R.sum(1) + 3) / 4)[:, None]  # under the format reward, a demonstration earns 3
-            shaped = (3 - mean) * p / (p + 0.1) * demo_mask
+            R_demo = torch.tensor([[g.demo_reward] for g in groups])
+            mean = (R.sum(1, keepdim=True) + R_demo) / 4
+            shaped = (R_demo - mean) * p / (p + 0.1) * demo_mask
             return -(((R - mean)[..., None] * rho * mask).sum() + shaped.sum()) / (4 * B * L)
         case "relift":
             return -(centred * rho * mask).sum() / (4 * B * L)
@@ -78,8 +80,9 @@ def setup(models, **flags):
 def test_the_gradient_is_the_formulas(models, name):
     policy, cfg, stock = setup(models, reward="format", batch_size=6)
     groups = stale_groups(stock, [core[: 3 if name == "luffy" else 4] for core in CORES], 0.9, bonus=1)
+    groups = [replace(group, demo_reward=3 - group.position / 4) for group in groups]
     formula(name, stock, groups).backward()
-    [(_, terms)] = BASELINES[name].method(groups, sls.State(6, step=STEP), cfg, True)
+    [(_, terms)] = BASELINES[name].method(groups, sls.State(6, 2, step=STEP), cfg, True)
     sls.backward(policy, terms, 120)
     assert reference.gradient_error(policy, stock) < 1e-5
 
@@ -128,6 +131,42 @@ def test_each_method_resumes_exactly(tmp_path, coin, name):
     assert_same_run(train(tmp_path / "run", flags, baselines.main), whole)
     with pytest.raises(SystemExit, match="--method"):
         train(whole, flags, baselines.main, method="sls")
+
+
+def test_raising_epochs_gives_sft_then_rl_more_rl_and_moves_no_stage(tmp_path, coin):
+    for epochs in (2, 3):
+        train(tmp_path, coin, baselines.main, method="sft_then_rl", epochs=epochs)
+    assert [line["sft_share"] for line in read_lines(tmp_path / "metrics.jsonl")] == [1] * 6 + [0] * 12
+
+
+def test_luffy_gives_a_demonstration_the_reward_that_it_earns(tmp_path, coin, monkeypatch):
+    penalty = REWARDS["base"]._replace(auxiliary=lambda text, label: -0.5 * ("The answer is" in text), low=-0.5)
+    monkeypatch.setitem(REWARDS, "base", penalty)
+    train(tmp_path, coin, baselines.main, method="luffy", steps=1)
+    queue = json.loads((tmp_path / "checkpoint" / "state.json").read_text())["state"]["queue"]
+    assert {group["demo_reward"] for group in queue} == {0.5}
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_a_method_refuses_just_the_flags_that_would_not_change_its_gradient(tmp_path, coin, models, name):
+    policy, cfg, stock = setup(models, batch_size=6)
+    groups = stale_groups(stock, [core[: 3 if name == "luffy" else 4] for core in CORES], 0.9)
+
+    def loss(**changes):
+        state = sls.State(6, prompts=6, G=4)
+        [(_, terms)] = BASELINES[name].method(groups, state, replace(cfg, **changes), True)
+        return sls.backward(policy, terms, 500)["loss"]
+
+    for flag, value in dict(
+        alpha="0.3", lam=0.5, clip_low=0.01, clip_high=0.01, ratio="sequence", temperature=2
+    ).items():
+        if flag == "ratio" and name != "sft":  # it also changes rho's denominator, which is set before the method
+            continue
+        if loss(**{flag: value}) == loss():
+            with pytest.raises(SystemExit, match=f"no use for --{flag}"):
+                train(tmp_path, coin, baselines.main, method=name, **{flag: value})
+        else:
+            assert flag not in baselines.ignored_flags(name)
 
 
 def test_sft_starts_no_engine_and_takes_its_own_defaults(tmp_path, coin, monkeypatch):

@@ -95,7 +95,15 @@ def test_a_folder_laid_out_like_a_hub_set_is_read_again_after_it_changes(tmp_pat
         ("a.csv", "task,result\na,1\n", "no header row.*--problem_column"),
         ("a.csv", "problem,answer\ncaf\xe9,1\n", "not UTF-8"),
         ("a.parquet", "not parquet", "a.parquet: "),
-        ("a.xlsx", "", "save it as"),
+        ("a.xls", "", "save it as"),
+        ("a.xlsx", "", "a.xlsx: "),
+        ("a.jsonl.gz", "", "has no rows"),
+        pytest.param("a.jsonl", '{"problem": ' + "[" * 100_000, "line 1 is nested too deeply", id="deep"),
+        pytest.param("a.jsonl", '{"answer": 1, "problem": ' + "[" * 700 + "]" * 700 + "}", "line 1: ", id="less deep"),
+        ("a.jsonl", '{"problem": "a \\ud83d", "answer": "1"}', "line 1: .*half of a character"),
+        pytest.param(
+            "a.csv", "problem,answer\na,1\n" + "x" * 2_000_001 + ",1", "line 3: .*limit of 2,000,000", id="long"
+        ),
     ],
 )
 def test_a_malformed_file_gets_one_line_with_the_cause(tmp_path, prepared, name, content, message):
@@ -257,7 +265,7 @@ def test_each_epoch_holds_every_row_once_in_an_order_that_depends_only_on_the_se
     ]
 
     def order(seed, positions):
-        rows = data.TrainingSet(paths, [], mix, seed)
+        rows = data.TrainingSet(paths, mix, seed)
         return [rows[position].id for position in positions]
 
     ids = order(0, range(100))

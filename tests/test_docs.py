@@ -18,15 +18,6 @@ def blocks(page, language=""):
     return [text for kind, text in found if kind == language]
 
 
-@pytest.fixture
-def checkout(tmp_path):
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, tmp_path)
-    for folder in ("experiments", "support"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    return tmp_path
-
-
 def follow_section(heading, checkout, *flags):
     """Makes the section's edits, runs its command, and returns the run's samples and metrics."""
     section = (ROOT / "docs" / "hacking.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]

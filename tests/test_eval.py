@@ -1,11 +1,14 @@
 import itertools
+import json
 import shutil
 from statistics import fmean
 
 import fake_hub
 import pytest
+import torch
 import transformers
-from helpers import evaluate, read_lines, write_lines
+from helpers import evaluate, read_lines, save_random_model, write_lines
+from safetensors.torch import load_file, save_file
 
 import eval as evaluation
 from rewards import BASE_PROMPT
@@ -119,3 +122,56 @@ def test_the_format_score_has_a_standard_error_over_problems(tmp_path):
     rows = [{"response": [whole, ""], "answer": 1}, {"response": ["", ""], "answer": 1}]
     scores = evaluate(tmp_path / "out", responses=write_lines(tmp_path / "a.jsonl", rows))["benchmarks"]["a"]
     assert (scores["format"], scores["format_stderr"]) == pytest.approx((0.25, 0.25))
+
+
+def test_a_problem_counts_once_however_often_a_benchmark_repeats_it(tmp_path, coin):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"problem": p, "answer": "1"} for p in ("a", "b") * 8])
+    scores = evaluate(tmp_path / "out", model=coin["model"], bench=rows, max_new_tokens=12)["benchmarks"]["rows"]
+    graded = read_lines(tmp_path / "out" / "graded.jsonl")
+    a, b = (fmean(line["correct"] for line in graded if line["problem"] == i) for i in (0, 1))
+    assert (scores["problems"], scores["k"], scores["stderr"]) == (2, 8, pytest.approx(abs(a - b) / 2))
+
+
+def test_another_answer_is_another_problem_and_a_row_with_no_response_is_wrong(tmp_path):
+    rows = [
+        ("Pick one.", "1", ["\\boxed{1}"]),
+        ("Pick one.", "2", ["\\boxed{2}"]),
+        ("Other.", "3", []),
+        ("Last.", "4", None),
+    ]
+    file = write_lines(tmp_path / "a.jsonl", [{"problem": p, "answer": a, "response": r} for p, a, r in rows])
+    scores = evaluate(tmp_path / "out", responses=file)["benchmarks"]["a"]
+    assert (scores["problems"], scores["k"], scores["accuracy"]) == (4, 1, 0.5)
+
+
+def test_a_model_with_a_nan_is_refused_by_name(tmp_path, coin):
+    model = shutil.copytree(coin["model"], tmp_path / "model")
+    weights = load_file(coin["model"] / "model.safetensors")
+    weights["model.norm.weight"] = weights["model.norm.weight"].index_fill(0, torch.tensor(5), torch.nan)
+    save_file(weights, model / "model.safetensors")
+    with pytest.raises(SystemExit, match="model.safetensors is damaged: model.norm.weight"):
+        evaluate(tmp_path / "out", model=model, bench=coin["data"])
+
+
+def test_scores_are_taken_again_after_the_config_is_edited_or_they_are_damaged(tmp_path, coin, capsys):
+    model = shutil.copytree(coin["model"], tmp_path / "model")
+    flags = dict(model=model, bench=coin["data"], max_new_tokens=3)
+    first = evaluate(tmp_path / "out", **flags)
+    [stored] = (tmp_path / "out" / "scored").iterdir()
+    stored.write_text(stored.read_text().replace('"correct": false', '"correct": true'))
+    assert evaluate(tmp_path / "out", **flags) == first and f"{stored} is damaged" in capsys.readouterr().out
+    (model / "config.json").write_text((model / "config.json").read_text().replace("1e-06", "100.0"))
+    assert evaluate(tmp_path / "out", **flags)["benchmarks"] != first["benchmarks"]
+
+
+def test_qwen_maths_longer_rope_is_printed(tmp_path, coin, capsys):
+    model = save_random_model(tmp_path / "model", "qwen2-tied", max_position_embeddings=4096)
+    evaluate(tmp_path / "out", model=model, bench=coin["data"], max_new_tokens=1)
+    assert "context 16,384, RoPE theta 40,000" in capsys.readouterr().out
+
+
+def test_gpqa_alone_without_access_fails_and_keeps_the_last_results(tmp_path, coin):
+    first = evaluate(tmp_path, model=coin["model"], bench=coin["data"], max_new_tokens=1)
+    with pytest.raises(SystemExit, match="GPQA is gated"):
+        evaluate(tmp_path, model=coin["model"], bench="gpqa")
+    assert json.loads((tmp_path / "results.json").read_text()) == first

@@ -13,7 +13,18 @@ from pathlib import Path
 
 import pytest
 import transformers
-from helpers import ROOT, assert_same_run, command, evaluate, free_port, launch, read_lines, steps_done, train
+from helpers import (
+    ROOT,
+    assert_same_run,
+    command,
+    evaluate,
+    free_port,
+    launch,
+    read_lines,
+    steps_done,
+    train,
+    write_lines,
+)
 
 from experiments.paper.jobs import as_arguments
 
@@ -54,6 +65,20 @@ def test_gpu_check_passes_at_a_toy_size(tmp_path):
 def test_a_profiler_gets_its_profile(tmp_path, coin):
     launch("-m", "cProfile", "-o", tmp_path / "profile", "sls.py", *as_arguments(coin | dict(out=tmp_path / "o")))
     assert "sample_round" in pstats.Stats(str(tmp_path / "profile")).get_stats_profile().func_profiles
+
+
+def test_escape_codes_from_a_file_do_not_reach_the_terminal(tmp_path):
+    rows = write_lines(tmp_path / "a.jsonl", [{"problem": "p", "\x1b]0;title\x07\x9b2J": "1"}])
+    printed = launch("data.py", rows, check=False).stderr
+    assert "\\x1b]0;title" in printed and printed.strip().isprintable()
+
+
+def test_a_run_outlives_the_reader_of_its_output(tmp_path, coin):
+    words = command("sls.py", *as_arguments(coin | dict(out=tmp_path)))
+    process = subprocess.Popen(words, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    process.stdout.readline()
+    process.stdout.close()  # as `| head -1` does
+    assert process.wait(100) == 0 and (tmp_path / "checkpoint" / "state.json").exists()
 
 
 def test_a_mistake_ends_in_one_line_and_no_traceback(tmp_path):
@@ -140,6 +165,18 @@ def test_a_signal_or_a_dead_rank_ends_every_process(tmp_path, coin, ranks, numbe
     assert process.returncode != 0
     advice = "same command again to resume from " + ("the start" if ranks == 1 else "step ")
     assert number == signal.SIGKILL or advice in printed
+
+
+@slow
+def test_ctrl_c_ends_a_run_whose_tee_has_died_and_leaves_its_profile(tmp_path, coin):
+    flags = as_arguments(coin | dict(out=tmp_path / "run", epochs=10_000))
+    words = command("-m", "cProfile", "-o", tmp_path / "profile", "sls.py", *flags)
+    process = subprocess.Popen(words, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    wait_for(lambda: steps_done(tmp_path / "run") > 1)
+    process.stdout.close()
+    process.send_signal(signal.SIGINT)
+    process.wait(10)
+    assert "update" in pstats.Stats(str(tmp_path / "profile")).get_stats_profile().func_profiles
 
 
 @slow

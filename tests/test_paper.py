@@ -100,6 +100,26 @@ def test_small_runs_take_the_best_rate_on_validation_and_tables_average_their_se
     assert json.loads((in_process[-1].folder / "config.json").read_text())["lr"] == 1.6e-3
 
 
+@pytest.mark.slow
+def test_stored_results_are_not_returned_after_the_code_or_the_model_has_changed(
+    tmp_path, monkeypatch, coin, in_process
+):
+    monkeypatch.chdir(tmp_path)
+    model = shutil.copytree(coin["model"], tmp_path / "Qwen" / "Qwen2.5-Math-1.5B")
+    fake_hub.benchmarks(tmp_path)
+    extra = f"--data {coin['data']} --max_new_tokens 12 --steps 1 --batch_size 4 --lam 3"  # GRPO has no use for --lam
+    arguments = ["--scale", "paper", "--only", "figure4", "--extra", extra]
+    for _ in range(2):
+        paper.main(arguments)
+    assert len(in_process) == 2
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="other code"):
+        patch.setattr(jobs, "source_hash", lambda file: "edited")
+        paper.main(arguments)
+    shutil.copy(*tmp_path.glob("runs/paper/*grpo*/model/model.safetensors"), model)
+    with pytest.raises(SystemExit, match="another model"):
+        paper.main(arguments)
+
+
 def test_the_results_page_shows_what_the_committed_summaries_give(tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "execute", lambda job, cfg: sys.exit(f"There is no summary of {job.folder}"))
     shutil.copytree(ROOT / "docs" / "results" / "runs", tmp_path / "runs")

@@ -1,5 +1,6 @@
 """The PyTorch engine, and which models are accepted."""
 
+import contextlib
 import json
 from collections import Counter
 from unittest.mock import Mock, call
@@ -126,3 +127,15 @@ def test_a_vllm_sync_wakes_loads_and_then_resets_the_prefix_cache():
     engine.llm.reset_prefix_cache.return_value = False
     with pytest.raises(RuntimeError, match="prefix cache"):
         engine.sync([])
+
+
+@pytest.mark.parametrize(
+    ("gaps", "stops"),
+    [([0.3, 0.04] * 9, False), ([0.11] * 4 + [0.05] + [0.11] * 4, False), ([0.11] * 5, True), ([0.04, 0.6], True)],
+)
+def test_a_gross_gap_stops_the_run_at_once_and_a_small_one_only_if_it_lasts(gaps, stops):
+    sampler = rollout.Sampler(None, None, None)
+    for gap in gaps[:-1]:
+        sampler.check_gap(gap)
+    with pytest.raises(SystemExit, match="not running the same model") if stops else contextlib.nullcontext():
+        sampler.check_gap(gaps[-1])

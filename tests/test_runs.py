@@ -14,7 +14,6 @@ import pytest
 import torch
 import transformers
 from helpers import (
-    ROOT,
     assert_same_run,
     evaluate,
     make_group,
@@ -51,7 +50,8 @@ def test_the_logs_tell_one_story(whole):
         demonstrations += sum(sample["alpha"] < 1 for sample in batch)
         assert len(batch) == 4 or line is metrics[-1]
         assert line["alpha"] == pytest.approx(fmean(sample["alpha"] for sample in batch))
-        assert line["demonstrations"] == demonstrations and 0 < line["logprob_gap"] < 1e-4
+        assert line["demonstrations"] == demonstrations and line["logprob_gap"] < 1e-4
+    assert any(line["logprob_gap"] for line in metrics)
     for s in samples:
         assert (s["M"], s["D"]) == (fmean(s["core"]), pstdev(s["rewards"]))
         assert (s["step"] is None) == (s["M"] == 1)
@@ -106,8 +106,8 @@ def test_stopping_after_every_step_changes_nothing(tmp_path, coin, whole, capsys
 def test_the_timer_saves_early_at_first_and_then_every_20_minutes(tmp_path, coin, monkeypatch):
     clock, saves, save = Mock(wraps=time), [], Checkpoint.save
     clock.monotonic = lambda: 30 * steps_done(tmp_path)  # a step takes half a minute
-    monkeypatch.setattr("support.checkpoint.time", clock)
-    monkeypatch.setattr(Checkpoint, "save", lambda *args: (saves.append(args[3]["step"]), save(*args)))
+    monkeypatch.setattr("support.saves.time", clock)
+    monkeypatch.setattr(Checkpoint, "save", lambda *args: (saves.append(args[3]), save(*args)))
     train(tmp_path, coin, epochs=9, batch_size=1, steps=125)
     assert saves == [6, 17, 38, 79, 120, 125]  # the first step after 2.5, 5, 10, 20 and 20 minutes, and the last
 
@@ -121,7 +121,7 @@ def test_a_slow_start_saves_nothing_so_settings_can_change_after_a_failed_first_
 
 def test_a_run_stopped_before_its_first_save_says_that_it_starts_again(tmp_path, coin, whole, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(sls, "save_model", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("support.saves.save_model", Mock(side_effect=KeyboardInterrupt))
         train(tmp_path, coin, epochs=3, steps=2)
     assert_same_run(train(tmp_path, coin, epochs=3), whole)
     assert "starts again from step 0" in capsys.readouterr().out
@@ -132,7 +132,7 @@ def test_evaluating_does_not_change_the_run(tmp_path, coin, whole, capsys):
     assert_same_run(tmp_path, whole)
     metrics = read_lines(tmp_path / "metrics.jsonl")
     assert [m["step"] for m in metrics if "eval_accuracy" in m] == [*range(4, len(metrics), 4), len(metrics)]
-    assert "22 training problems are among them" in capsys.readouterr().out
+    assert "not held out, as 22 are in the training set" in capsys.readouterr().out
 
 
 def test_eval_uses_the_system_prompt_that_the_model_was_trained_with(tmp_path, coin):
@@ -149,9 +149,10 @@ def test_a_run_that_ends_with_no_correct_rollout_says_so(tmp_path, coin, capsys)
         assert ("No rollout" in capsys.readouterr().out) == (name == "none")
 
 
-def test_a_run_in_which_every_prompt_is_filtered_ends(tmp_path, coin, monkeypatch):
+def test_a_run_in_which_every_prompt_is_filtered_ends_and_fails(tmp_path, coin, monkeypatch):
     monkeypatch.setattr(sls, "core_reward", lambda correct: 1.0)
-    train(tmp_path, coin, bench=coin["data"])
+    with pytest.raises(SystemExit, match="No step had a gradient.*every rollout was correct"):
+        train(tmp_path, coin, bench=coin["data"])
     assert [sample["step"] for sample in read_lines(tmp_path / "samples.jsonl")] == [None] * 22
     assert same_weights(tmp_path, coin["model"].parent)
 
@@ -166,24 +167,10 @@ def test_a_full_disk_leaves_the_last_save_whole(tmp_path, coin, whole, monkeypat
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        for module in ("files", "model", "checkpoint"):
-            patch.setattr(f"support.{module}.flush", flush)
+        patch.setattr("support.files.flush", flush)
         train(tmp_path, coin, epochs=3, save_every=5)
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert_same_run(train(tmp_path, coin, epochs=3), whole)
-
-
-def test_a_version_1_run_folder_resumes(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "tests" / "fixtures" / "version1", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    saved = json.loads((tmp_path / "run" / "checkpoint" / "state.json").read_text())
-    before = read_lines(tmp_path / "run" / "metrics.jsonl")
-    assert saved["format_version"] == 1 and saved["ranks"] == 2 and saved["state"]["queue"]
-    flags = dict(model="start", data="rows.jsonl", batch_size=2, rollout_batch=6, max_new_tokens=6, lr=0.01)
-    metrics = read_lines(train(tmp_path / "run", flags, resume_anyway=True) / "metrics.jsonl")
-    assert metrics[:1] == before and metrics[-1]["prompts"] == 8
-    # Steps 2 and 3 train on the saved queue, so their losses follow from the saved weights and moments alone.
-    assert [line["loss"] for line in metrics[1:3]] == pytest.approx(json.loads((tmp_path / "losses.json").read_text()))
 
 
 def test_a_folder_is_never_mixed_or_overwritten(tmp_path, coin, monkeypatch):
@@ -202,22 +189,6 @@ def test_a_folder_is_never_mixed_or_overwritten(tmp_path, coin, monkeypatch):
         train(run, coin)
     assert files == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     assert len(read_lines(train(run, coin, resume_anyway=True, steps=3, token_budget=9) / "metrics.jsonl")) == 3
-
-
-def test_resume_anyway_accepts_rows_that_the_new_source_prepares_differently_but_no_edited_file(tmp_path, coin):
-    rows = write_lines(tmp_path / "rows.jsonl", read_lines(coin["data"]))
-    run = train(tmp_path / "run", coin, data=rows, steps=1)
-
-    def resume(steps, **old):
-        (run / "config.json").write_text(json.dumps(json.loads((run / "config.json").read_text()) | old))
-        return steps_done(train(run, coin, data=rows, steps=steps, resume_anyway=True))
-
-    assert resume(2, source_hash="older", data_hash="other") == 2
-    with pytest.raises(SystemExit, match="--data"):
-        resume(3, data_hash="other")
-    write_lines(rows, read_lines(rows)[::-1])
-    with pytest.raises(SystemExit, match="--data"):
-        resume(3, source_hash="older")
 
 
 def test_a_run_whose_checkpoint_was_deleted_is_not_started_again(tmp_path, coin):

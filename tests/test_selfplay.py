@@ -1,9 +1,10 @@
+import shutil
 from statistics import fmean
 
 import pytest
 import torch
 import transformers
-from helpers import load, read_lines
+from helpers import load, read_lines, save_random_model
 
 import sls
 from experiments.bench import reference
@@ -111,9 +112,13 @@ def test_the_calculators_tokens_get_no_loss(models):
 
 def test_another_model_goes_through_a_round(tmp_path, coin, capsys):
     flags = "--warm_up_steps 1 --rounds 1 --steps 1 --questions 3 --eval_problems 2 --max_new_tokens 9"
-    selfplay.main([*flags.split(), "--model", str(coin["model"]), "--out", str(tmp_path)])
+    model = shutil.copytree(coin["model"], tmp_path / "model")
+    selfplay.main([*flags.split(), "--model", str(model), "--out", str(tmp_path)])
     assert read_lines(*tmp_path.glob("*/metrics.jsonl"))[1]["valid"] == 0  # it never calls the calculator
     assert capsys.readouterr().out.splitlines()[-1].startswith("Held-out accuracy without the tool: ")
+    save_random_model(model, "llama-tied")  # the same name, another model
+    selfplay.main([*flags.split(), "--model", str(model), "--out", str(tmp_path)])
+    assert len(list(tmp_path.glob("*/finished"))) == 2
 
 
 @pytest.mark.parametrize("learning", [True, False])

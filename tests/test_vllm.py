@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT, assert_engine_follows_the_trainer, assert_greedy_matches_generate, launch, load, read_lines
 
 from experiments.paper.jobs import as_arguments
+from support.layouts import Row
 
 pytestmark = pytest.mark.vllm
 
@@ -28,7 +29,8 @@ def test_vllm_follows_the_trainer_through_sleeps_and_syncs(models, devices, name
 
 def test_training_and_evaluating_with_vllm(coin, devices, tmp_path):
     flags = coin | dict(engine="vllm", bench=coin["data"], eval_every=2, out=tmp_path / "run", dtype="float32")
-    launch("sls.py", *as_arguments(flags), ranks=devices)
+    done = launch("sls.py", *as_arguments(flags), ranks=devices)
+    assert "Failed to load weights" not in done.stdout + done.stderr  # of the tied head
     metrics = read_lines(tmp_path / "run" / "metrics.jsonl")
     assert all(line["logprob_gap"] < 1e-3 for line in metrics) and 0 < metrics[-1]["eval_accuracy"] < 1
     assert any(line["rl_share"] for line in metrics)
@@ -44,6 +46,9 @@ def test_gpu_check_covers_vllm(tmp_path):
 
 if __name__ == "__main__":
     policy, _, sampler, stock = load(sys.argv[1], engine="vllm", dtype="float32", context=512)
+    sampler.rows = [Row("", problem, "", "", "") for problem in ("x" * 90, "y" * 100, "z")]
+    longest = len(sampler.model.chat.prompt_ids("y" * 100)) + 24
+    assert sampler.engine.llm.llm_engine.model_config.max_model_len == longest
     assert_greedy_matches_generate(policy, sampler, stock)
     if "qwen3" in sys.argv[1]:
         sampler.engine.can_sleep = True  # on a CPU too, where it pauses the scheduler

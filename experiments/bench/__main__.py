@@ -4,6 +4,7 @@ python -m experiments.bench                      # workloads A to E; needs `pip 
 python -m experiments.bench --workloads B --device cuda      # the 1.5B shape in bf16
 
 Each timing is a process of its own, and is kept in --out: run the command again to go on, or delete a file to redo it.
+Other code, another model or other data is timed anew.
 """
 
 import json
@@ -25,12 +26,14 @@ import data
 import eval as evaluation
 import rollout
 import sls
+from experiments.bench import random_models
 from experiments.bench.random_models import save_rigged
 from run_folder import parse_flags, run_command
-from support.files import Json, json_lines
+from support.files import Json, digest, json_lines, source_hash
 from support.layouts import Columns, Notes, Row
-from support.model import stored_weights
+from support.model import model_hash, stored_weights
 from support.ranks import CUDA, start_ranks
+from support.sources import local_files
 from support.workers import Checker
 
 
@@ -134,10 +137,19 @@ def model_of(bench: Settings, work: Workload) -> str | Path:
     if not work.shape:
         return bench.model
     shape = "qwen2.5-1.5b" if bench.device == "cuda" else work.shape
-    folder = Path(bench.out) / f"{shape}-{work.mean_length:g}"
+    folder = (
+        Path(bench.out)
+        / f"{shape}-{work.mean_length:g}-{digest([bench.model, source_hash(random_models.__file__)])[:8]}"
+    )
     if not (folder / "tokenizer_config.json").exists():
         save_rigged(folder, shape, transformers.AutoTokenizer.from_pretrained(bench.model), work.mean_length, work.late)
     return folder
+
+
+def timing_file(bench: Settings, name: str, side: str, repeat: str) -> Path:
+    model = model_hash(str(model_of(bench, WORKLOADS[name])))
+    origins = digest([source_hash(__file__), model, bench.data, *local_files(bench.data, "train")])
+    return Path(bench.out) / f"{name}-{side}-{repeat}-{origins[:8]}.json"
 
 
 def report(name: str, timings: dict[str, list[Json]]) -> None:
@@ -155,7 +167,7 @@ def main() -> None:
     out = Path(bench.out)
     if bench.worker:
         name, side, repeat = bench.worker
-        (out / f"{'-'.join(bench.worker)}.json").write_text(json.dumps(take_timing(bench, name, side, int(repeat))))
+        write(timing_file(bench, name, side, repeat), json.dumps(take_timing(bench, name, side, int(repeat))))
         return
     if bench.device == "cuda" and not CUDA:
         sys.exit("--device cuda needs a GPU.")
@@ -166,11 +178,10 @@ def main() -> None:
     worker = [sys.executable, "-m", "experiments.bench", *sys.argv[1:], "--out", bench.out, "--worker"]
     print("| Workload | Side | Seconds | Our speed-up | Tokens | Peak GB | Phases |\n|---|---|---|---|---|---|---|")
     for name in bench.workloads:
-        model_of(bench, WORKLOADS[name])
         timings: dict[str, list[Json]] = {side: [] for side in ("ours", *WORKLOADS[name].peers)}
         for repeat in map(str, range(bench.repeats)):
             for side, runs in timings.items():
-                path = out / f"{name}-{side}-{repeat}.json"
+                path = timing_file(bench, name, side, repeat)
                 if not path.exists():
                     done = subprocess.run([*worker, name, side, repeat], env=devices, capture_output=True, text=True)
                     if done.returncode:

@@ -30,7 +30,7 @@ from support.checkpoint import Checkpoint
 from support.console import RANK, WORLD, say
 from support.engine import Request
 from support.model import Model, fill, full_weights, model_reader
-from support.ranks import CUDA, DEVICE, barrier, gather, gather_lists, own_rows, start_ranks
+from support.ranks import CUDA, DEVICE, barrier, gather, gather_lists, own_rows, require_usable_gpus, start_ranks
 from support.scoring import Policy, Sequence, rescore
 from support.workers import Checker
 
@@ -107,12 +107,12 @@ def check_resuming(policy: Policy, optimizer: Optimizer, cfg: sls.Settings) -> N
         return [own_rows(t).abs().sum(dtype=torch.float64).item() for t in tensors]
 
     before, start = sums(), time.perf_counter()
-    Checkpoint(Path(cfg.out), 0, 0).save(policy, optimizer, {"step": 2}, {})
+    Checkpoint(Path(cfg.out)).save(policy, optimizer, 2, {})
     saving = time.perf_counter() - start
     optimizer.state.clear()
     for p in policy.parameters():
         p.detach().zero_()
-    checkpoint = Checkpoint(Path(cfg.out), 0, 0)
+    checkpoint = Checkpoint(Path(cfg.out))
     fill(policy.named_parameters(), checkpoint.reader())
     checkpoint.restore(policy, optimizer)
     seconds = f"{saving:.0f} s and {time.perf_counter() - start - saving:.0f} s"
@@ -138,7 +138,7 @@ def check_engine(policy: Policy, sampler: rollout.Sampler, cfg: sls.Settings) ->
             np.abs(np.subtract(row, sampled.logps)).mean() for row, (_, sampled) in zip(ours, everyone, strict=True)
         ]
         what = f"log-prob gap {np.mean(gaps):.1e}, at worst {max(gaps):.1e}; {rate:,.0f} tokens/s per rank"
-        report(max(gaps) < sls.MAX_GAP, f"{sampler.cfg.engine} engine, {attempt} sync: {what}")
+        report(max(gaps) < rollout.MAX_GAP, f"{sampler.cfg.engine} engine, {attempt} sync: {what}")
 
 
 def run_checks(check: Settings, scratch: Path) -> None:
@@ -166,6 +166,7 @@ def run_checks(check: Settings, scratch: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     check = Settings(**run_folder.parse_flags(Settings, __doc__, argv))
+    require_usable_gpus()
     if not CUDA and check.shape == Settings.shape:
         sys.exit("No GPU is visible. To try the check itself on a CPU, add --shape toy --length 256.")
     start_ranks()

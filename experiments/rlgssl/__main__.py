@@ -18,6 +18,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
@@ -40,7 +41,7 @@ from experiments.rlgssl.losses import (
 from experiments.tables import cell
 from run_folder import parse_flags, run_command
 from support.console import require
-from support.files import Json
+from support.files import Json, digest
 from support.ranks import DEVICE
 
 
@@ -129,12 +130,13 @@ def main(argv: list[str] | None = None) -> None:
     images, runs = load_images(cfg.dataset, cfg.data), dict[str, list[trials.Metrics]]()
     if cfg.batch_size > len(images[0][0]):
         sys.exit(f"--batch_size is above the {len(images[0][0]):,} training images.")
+    copy_used = {"data_hash": digest([Path(cfg.data)])} if cfg.data else {}
     for method, seed in product(cfg.method, cfg.seeds):
         weights = list(product(cfg.lambda1, cfg.lambda2)) if method in VARIANTS else [(0.0, 0.0)]
         for lambda1, lambda2 in weights:
             label = method if len(weights) == 1 else f"{method}, lambda1 {lambda1:g}, lambda2 {lambda2:g}"
             own: Json = dict(method=method, lambda1=lambda1, lambda2=lambda2, seed=seed)
-            folder = trials.trial_folder(f"{cfg.dataset}-{method}-seed{seed}", cfg, own, __file__)
+            folder = trials.trial_folder(f"{cfg.dataset}-{method}-seed{seed}", cfg, own | copy_used, __file__)
             runs.setdefault(label, []).append(trials.keep(folder, train(cfg, images, **own)))
 
     title = f"{cfg.dataset} with {cfg.labels:,} labels"

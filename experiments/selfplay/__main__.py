@@ -31,7 +31,7 @@ from sls import Term
 from support import toy
 from support.console import WORLD, require
 from support.files import Json, json_lines, write
-from support.model import model_reader, save_model
+from support.model import model_hash, model_reader, save_model
 from support.ranks import start_ranks
 from support.scoring import Sequence
 from support.workers import Checker
@@ -158,7 +158,9 @@ def main(argv: list[str] | None = None) -> None:
         game = Game(cfg, seed, checker)
         warmed = cache(partial(warm_up, game))  # at most once for both questioners
         for kind in cfg.questioner:
-            folder = trials.trial_folder(f"{kind}-seed{seed}", cfg, {"seed": seed}, __file__)
+            folder = trials.trial_folder(
+                f"{kind}-seed{seed}", cfg, {"seed": seed, "model_hash": model_hash(cfg.model)}, __file__
+            )
             runs.setdefault(kind, []).append(trials.keep(folder, train(game, warmed, kind == "learning", folder)))
     checker.close()
 

@@ -1,0 +1,131 @@
+"""A run's own copy of what it was given, so that it can go on without the start model, the data or the cache.
+
+Each file of RUN/inputs/ is written once. inputs.json, which is written last, has their hashes and their origins.
+"""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from support import version1
+from support.chat import Chat
+from support.console import say
+from support.files import Json, damaged, digest, json_lines, read_sealed, replacing, seal, write, write_sealed
+from support.layouts import Row
+from support.model import Model, model_hash, save_description
+from support.sources import local_files
+
+
+def model_folder(run: Path) -> str:
+    """The config and the tokenizer."""
+    return str(run / "inputs" / "model")
+
+
+def row_files(run: Path, sources: int) -> list[Path]:
+    return [run / "inputs" / f"rows-{i}.jsonl" for i in range(sources)]
+
+
+def content(source: str, split: str) -> str | None:
+    """A hash of a source's files, if they are on this machine."""
+    files = local_files(source, split)
+    return digest(files) if files else None
+
+
+class Inputs:
+    """For rank 0 alone."""
+
+    def __init__(self, run: Path, old: Json) -> None:
+        """`old` is the config.json of the run that goes on, if one does."""
+        self.run = run
+        self.folder = run / "inputs"
+        self.old = old
+        self.record: Json = {"files": {}, "sources": [], "benchmarks": []}
+        self.are_kept = bool(old) and old["format_version"] > 1
+        if not self.are_kept:
+            shutil.rmtree(self.folder, ignore_errors=True)  # of a launch that got nowhere
+            return
+        record = read_sealed(self.folder / "inputs.json")
+        path = damaged(self.folder, record["files"]) if record else self.folder / "inputs.json"
+        if path or not record:
+            advice = f"Restore it from a copy, or start from --model {run / 'model'} with another --out."
+            sys.exit(f"{path} is damaged or missing. {advice}")
+        self.record = record
+
+    def model(self, name: str) -> str:
+        """Where to find the config and the tokenizer. Format version 1 has them in model/."""
+        if self.are_kept:
+            return model_folder(self.run)
+        return str(self.run / "model") if self.old and (self.run / "model" / "config.json").exists() else name
+
+    def start_hash(self, name: str, needed: bool) -> str | None:
+        """The start model's. If it is `needed` again, or has a new name, it must still be the same."""
+        if not self.old:
+            return model_hash(name)
+        known = self.old.get("model_hash")
+        in_doubt = name != self.old["model"] or (needed and known)
+        if in_doubt and model_hash(name) != known:
+            sys.exit(f"{self.run} holds another run: --model {name} is not its start. Choose another --out.")
+        return known
+
+    def check_sources(self, sources: list[str]) -> None:
+        """Each must be gone or be what it was, under any name."""
+        kept = self.record["sources"]
+        if len(sources) != len(kept):
+            sys.exit(f"{self.run} holds another run: --data was {self.old['data']}. Choose another --out.")
+        for source, first, last_name in zip(sources, kept, self.old["data"], strict=True):
+            found = content(source, "train")
+            if not (found == first["content"] if found else source in (first["name"], last_name)):
+                sys.exit(
+                    f"{self.run} holds another run: --data {source} is not what it began with. Choose another --out."
+                )
+
+    def prepared(self, sources: list[str], chat: Chat, prepare: Callable[[str], Path]) -> list[Path]:
+        """For each source, a file of prepared rows to draw from. A run that has its rows needs none."""
+        if self.are_kept:
+            self.check_sources(sources)
+            return []
+        return version1.prepared_rows(self.old, sources, chat, prepare) if self.old else list(map(prepare, sources))
+
+    def keep_rows(self, source: str, prepared: Path, lines: Iterable[str], left_out: int) -> None:
+        """The next source's rows, as drawn."""
+        path = row_files(self.run, len(self.record["sources"]) + 1)[-1]
+        self.folder.mkdir(exist_ok=True)
+        with replacing(path) as file:
+            file.writelines(lines)
+        if not path.stat().st_size:
+            sys.exit(f"Every row of --data {source} is in a --bench, which leaves none to train on.")
+        notes = (read_sealed(prepared.with_suffix(".json")) or {"notes": "an earlier release's cache"})["notes"]
+        notes += f"; {left_out:,} left out: they are in a --bench" * bool(left_out)
+        self.record["files"] |= seal(self.folder, [path.name])
+        self.record["sources"].append({"name": source, "content": content(source, "train"), "notes": notes})
+
+    def summarise(self, sources: list[str], sizes: list[int], benchmarks: list[tuple[str, int, int | None]]) -> None:
+        """Each benchmark comes as (its name, its problems, how many of those are trained on)."""
+        for source, size, kept in zip(sources, sizes, self.record["sources"], strict=True):
+            say(f"Data    {source}: {size:,} rows, from {kept['notes']}")
+        for name, size, shared in benchmarks:
+            status = f"not held out, as {shared:,} are in the training set" if shared else "held out"
+            say(f"Bench   {name}: {size:,} problems, {status}")
+
+    def benchmark(self, source: str, read: Callable[[], list[Row]]) -> list[Row]:
+        """The kept rows, unless the source is new to the run or has been edited."""
+        found = content(source, "test")
+        for kept in reversed(self.record["benchmarks"]):
+            if kept["name"] == source and found in (None, kept["content"]):
+                return [Row(*json.loads(line)) for line in (self.folder / kept["file"]).read_text().splitlines()]
+        rows = read()
+        name = f"bench-{len(self.record['benchmarks'])}.jsonl"
+        self.folder.mkdir(exist_ok=True)
+        write(self.folder / name, json_lines(rows))
+        self.record["files"] |= seal(self.folder, [name])
+        self.record["benchmarks"].append({"name": source, "content": found, "file": name})
+        return rows
+
+    def finish(self, model: Model) -> None:
+        if not self.are_kept:
+            save_description(self.folder / "model", model)
+            self.record["files"] |= seal(self.folder, [f"model/{name}" for name in os.listdir(self.folder / "model")])
+        write_sealed(self.folder / "inputs.json", self.record)

@@ -1,0 +1,39 @@
+"""Writes and prints the scores that it is given: results.json, graded.jsonl and the table."""
+
+import json
+import sys
+from pathlib import Path
+
+from support.console import say
+from support.files import Json, json_lines, replacing, write
+
+SHARES = {"avg@k": "accuracy", "std err": "stderr", "pass@k": "pass@k", "no box": "no_box", "cut off": "cut_off"}
+SHARES |= {"format": "format", "type": "type"}
+
+
+def refuse_foreign(out: Path) -> None:
+    if not (out / "scored").is_dir() and any((out / name).exists() for name in ("results.json", "graded.jsonl")):
+        sys.exit(f"--out {out} holds results that are not ours. Choose another folder.")
+
+
+def write_results(out: Path, results: Json, graded: dict[str, list[Json]]) -> None:
+    (out / "scored").mkdir(exist_ok=True)  # it marks the folder as ours
+    with replacing(out / "graded.jsonl") as file:
+        for name, lines in graded.items():
+            file.write(json_lines({"benchmark": name} | line for line in lines))
+    write(out / "results.json", json.dumps(results, indent=2))
+
+    table = results["benchmarks"]
+    width = max(map(len, ["benchmark", *table]))
+    say("benchmark".ljust(width) + "".join(f"{heading:>9}" for heading in ("problems", "k", *SHARES, "killed")))
+    for name, score in table.items():
+        score = score | {"pass@k": score["pass_at"][str(score["k"])]}
+        shares = ("-" if score[key] is None else f"{score[key]:.1%}" for key in SHARES.values())
+        cells = (score["problems"], score["k"], *shares, score["checks_killed"])
+        say(name.ljust(width) + "".join(f"{cell:>9}" for cell in cells))
+    say("format and type score the tags of Eq. 7 and the label of Eq. 8, which only their own --reward asks for.")
+    for name, score in table.items():
+        if score.get("trained_on"):
+            say(f"{name} is not held out: {score['trained_on']:,} of its problems are in the training set.")
+    if "in_distribution_average" in results:
+        say(f"In-distribution average: {results['in_distribution_average']:.1%}")
