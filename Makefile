@@ -14,7 +14,7 @@ demo: $(SETUP)
 	$(PYTHON) -m experiments.plot runs/demo
 
 test: $(SETUP)
-	$(PYTHON) -m pytest -q -m "not slow and not vllm"
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 -m "not slow and not vllm"
 
 test-slow: $(SETUP)
 	$(PYTHON) -m pytest -q -m slow

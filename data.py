@@ -21,15 +21,15 @@ from tqdm import tqdm
 from rewards import REWARDS, TAGS
 from run_folder import run_command
 from support import sources
-from support.answers import last_box
 from support.chat import Chat
 from support.console import printable, say
 from support.files import cache_folder, digest, locked, read_sealed, replacing, source_hash, write_sealed
-from support.layouts import COLUMNS, TYPES, Columns, Notes, Row, in_chunks, question, read_rows
+from support.layouts import COLUMNS, TYPES, Columns, Offer, in_chunks, read_rows
+from support.rows import Notes, Row, question
+from support.solutions import balanced, conclusion, last_box, without_marks
 from support.workers import Checker
 
 GSM8K, OPENR1 = "openai/gsm8k:main", "open-r1/OpenR1-Math-220k:default"
-NUMBER = r"-?\d+(?:\.\d+)?"
 
 # ---- Demonstrations and filters (Appendix A) -------------------------------------------------------------
 
@@ -43,61 +43,73 @@ class Recipe(NamedTuple):
     paper_filters: bool = False
 
 
-def write_up(row: Row, solution: str, recipe: Recipe) -> tuple[str, str]:
-    """(The solution as a demonstration, the first fault that its text shows.)"""
+def write_up(row: Row, solution: str, recipe: Recipe, thinks: bool) -> tuple[str, str]:
+    """(The solution as the assistant's whole turn, the first fault that its text shows.)"""
     if recipe.paper_filters and row.type != "Primary Math":  # GSM8K gets its box and tags from us
         thinking, *summary = solution.split("</think>")
         if len(summary) != 1 or not thinking.startswith("<think>") or not last_box(summary[0]):
             return "", "is not a think block and then a boxed summary"  # Appendix A (ii)
         if re.search(r"https?://|www\.", row.problem + solution):
             return "", "has a hyperlink"  # Appendix A (iv)
+    solution = without_marks(solution)
     if last_box(solution) is None:
-        stated = re.search(rf"(?i)answer(?: is:?|:) *\$?({NUMBER})\$?\.?$", solution)
-        if stated and re.fullmatch(NUMBER, row.answer) and float(stated[1]) != float(row.answer):
-            return "", "states another answer"
         solution += "\nThe answer is $\\boxed{" + re.sub(r"(?<!\\)\$", "", row.answer) + "}$."
     reward = REWARDS[recipe.reward]
     if reward.demonstrate:
         solution = reward.demonstrate(solution, row.type)
-        if reward.auxiliary(solution, row.type) < reward.high:
-            return "", f"does not earn the whole {recipe.reward} reward"
-    return solution, ""
+    if (demo := balanced(solution, thinks)) is None:
+        return "", "has tags that do not pair up"
+    if reward.demonstrate and demo != solution:  # a block was closed, after the reward's own ending
+        demo = reward.demonstrate(demo, row.type)
+    if reward.demonstrate and reward.auxiliary(demo, row.type) < reward.high:
+        return "", f"does not earn the whole {recipe.reward} reward"
+    return demo, ""
 
 
-def fits(texts: list[tuple[str, str]], recipe: Recipe, chat: Chat | None) -> list[bool]:
-    """For each (problem, demonstration or ""). A token is at least a byte, so short texts are not encoded."""
+def fits(texts: list[tuple[Row, str]], recipe: Recipe, chat: Chat | None) -> list[bool]:
+    """For each (row, demonstration or ""). A token is at least a byte, so short texts are not encoded."""
 
-    def within(prompt: int, demo: int) -> bool:  # Appendix A (iii) allows a trace under 8,192 tokens
-        room = demo + 1 if demo else recipe.max_new_tokens
-        return prompt + room <= recipe.context and not (recipe.paper_filters and demo >= 8192)
+    def within(row: Row, demo: int) -> bool:  # Appendix A (iii) allows a trace under 8,192 tokens
+        left = recipe.context - (demo + 1 if demo else recipe.max_new_tokens)
+        return not (recipe.paper_filters and demo >= 8192) and (not chat or chat.prompt_length(row, left) <= left)
 
     if chat is None:
         return [True] * len(texts)
-    fit = [within(chat.overhead + len(problem.encode()), len(demo.encode())) for problem, demo in texts]
-    if unsure := [i for i in range(len(texts)) if not fit[i]]:
+    fit = [within(row, len(demo.encode())) for row, demo in texts]
+    if unsure := [i for i, (_, demo) in enumerate(texts) if demo and not fit[i]]:
         for i, length in zip(unsure, chat.lengths([texts[i][1] for i in unsure]), strict=True):
-            fit[i] = within(len(chat.prompt_ids(texts[i][0])), length)
+            fit[i] = within(texts[i][0], length)
     return fit
+
+
+def demonstrations(
+    offers: list[Offer], recipe: Recipe, chat: Chat | None, checker: Checker
+) -> tuple[dict[int, str], dict[int, str]]:
+    """By row: the first solution that is well formed, is right and fits; and the fault of the one that got furthest."""
+    faults, checks = {}, []
+    for i, (row, solutions) in enumerate(offers):
+        for solution in solutions:
+            demo, faults[i] = write_up(row, solution, recipe, thinks=bool(chat and chat.opening))
+            if demo:  # the box that we gave it proves nothing, so its own conclusion must be right too
+                own = conclusion(solution, row.answer)
+                claims = [demo, f"\\boxed{{{own}}}"] if own else [demo]
+                checks.append((i, demo, [checker.check(claim, row.answer) for claim in claims]))
+    faults |= {i: "ends on another answer" for i, _, _ in checks}
+    right = [(i, demo) for i, demo, verdicts in checks if all(each.result() for each in verdicts)]  # Appendix A (i)
+    faults |= {i: "is too long" for i, _ in right}
+    fitting = list(compress(right, fits([(offers[i][0], demo) for i, demo in right], recipe, chat)))
+    return dict(reversed(fitting)), faults
 
 
 def prepare(
     source: str, columns: Columns, recipe: Recipe, chat: Chat | None, checker: Checker, notes: Notes
 ) -> Iterator[Row]:
-    """The source's rows, each with the first of its solutions that is right, is well formed and fits, if any is."""
+    """The source's usable rows, each with its demonstration if it has one."""
     stream = tqdm(read_rows(source, "train", columns, notes), f"Preparing {source}", unit=" rows", delay=2)
-    for chunk in in_chunks(stream):  # to keep all the checker's and tokenizer's threads busy
-        rows, offers = zip(*chunk, strict=True)
-        # The solutions pass through three stages: their text, the checker and their length. i is a solution's row.
-        drafts = [(i, *write_up(row, solution, recipe)) for i, row in enumerate(rows) for solution in offers[i]]
-        checks = [(i, demo, checker.check(demo, rows[i].answer)) for i, demo, fault in drafts if not fault]
-        right = [(i, demo) for i, demo, verdict in checks if verdict.result()]  # Appendix A (i)
-        fitting = list(compress(right, fits([(rows[i].problem, demo) for i, demo in right], recipe, chat)))
-        demos = dict(reversed(fitting))  # each row's first
-
-        faults = {i: fault for i, _, fault in drafts}  # a row with no demonstration names the last stage it reached
-        faults |= {i: "boxes another answer" for i, _, _ in checks} | {i: "is too long" for i, _ in right}
-        has_room = fits([(row.problem, "") for row in rows], recipe, chat)
-        for i, row in enumerate(rows):
+    for offers in in_chunks(stream):  # to keep all the checker's and tokenizer's threads busy
+        demos, faults = demonstrations(offers, recipe, chat, checker)
+        has_room = fits([(row, "") for row, _ in offers], recipe, chat)
+        for i, (row, _) in enumerate(offers):
             why = f"the demonstration {faults[i]}" if i in faults else "no demonstration"
             if not has_room[i]:
                 notes.add("left out: the prompt leaves no room for --max_new_tokens", row)
@@ -212,14 +224,15 @@ def main() -> None:
     parser.add_argument("sources", nargs="+", metavar="FILE", help="files, folders or Hub ids")
     parser.add_argument("--reward", choices=REWARDS, default="base", help="the reward that solutions must earn")
     for column in COLUMNS:
-        parser.add_argument(f"--{column}_column", help=f"the name of the {column} column")
+        parser.add_argument(f"--{column}_column", help=f"the {column} column's name, or a path such as a.b")
     args = parser.parse_args()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     columns, checker = Columns(*(getattr(args, f"{column}_column") for column in COLUMNS)), Checker()
     for source in args.sources:
         notes = Notes()
         for row in prepare(source, columns, Recipe(args.reward), None, checker, notes):
-            fields = {"problem": row.problem, "answer": row.answer, "solution": row.solution or None}
+            fields: dict[str, object] = {"problem": row.problem, "answer": row.answer, "solution": row.solution or None}
+            fields |= {"history": row.history} if row.history else {}
             print(json.dumps(fields | ({"type": row.type} if args.reward == "type" else {})))
         print(printable(f"{source}: {notes}"), file=sys.stderr)
     checker.close()

@@ -23,16 +23,17 @@ import data
 from rewards import REWARDS, format_reward, type_reward
 from rollout import Problem, Sampler, Shared, open_model
 from run_folder import claim, parse_flags, run_command
-from support.answers import last_box
 from support.chat import Chat
 from support.console import RANK, WORLD, require, say
 from support.engine import Weights
 from support.files import Json, digest, read_sealed, source_hash, write_sealed
 from support.inputs import Inputs
-from support.layouts import Columns, Notes, Row, question, question_and_answer, read_responses, read_rows
+from support.layouts import Columns, read_responses, read_rows
 from support.model import model_hash, stored_weights
 from support.ranks import barrier, from_rank_0, gather, gather_lists, require_usable_gpus, start_ranks
 from support.results import refuse_foreign, write_results
+from support.rows import Notes, Row, question, question_and_answer
+from support.solutions import last_box
 from support.workers import Checker
 
 BENCHMARKS = {
@@ -101,7 +102,7 @@ def read_benchmark(source: str, cfg: Shared) -> list[Row]:
     ours = source in BENCHMARKS.values() or source.startswith("builtin:")  # the column flags are for users' files
     notes = Notes()
     rows = [row for row, _ in read_rows(source, "test", Columns() if ours else cfg, notes, cfg.seed)]
-    if str(notes) and (notes or not ours):
+    if notes or not ours:
         say(f"{source}: {notes}")
     return rows
 
@@ -123,7 +124,7 @@ def load_benchmarks(specs: list[str], cfg: Shared, chat: Chat, kept: Inputs | No
             say(f"Skipping gpqa. {stop.code}\n{GPQA_ACCESS}")
             continue
         recipe = data.Recipe("base", cfg.context, max_new_tokens=1)
-        for row, fit in zip(rows, data.fits([(row.problem, "") for row in rows], recipe, chat), strict=True):
+        for row, fit in zip(rows, data.fits([(row, "") for row in rows], recipe, chat), strict=True):
             if not fit:
                 sys.exit(f"{row.id}: the problem is longer than the context of {cfg.context} tokens. See --context.")
         copies: dict[tuple[str, str], list[Row]] = {}  # some sets repeat each problem, to have it answered k times
@@ -162,11 +163,13 @@ def graded_line(problem: int, row: Row, response: str, verdict: bool | None) -> 
 def run_benchmark(sampler: Sampler, bench: Benchmark, temperature: float) -> list[Json]:
     """A graded line per response, in the order of the problems. The engine must be awake."""
     chat = sampler.model.chat
-    problems = [Problem(chat.prompt_ids(r.problem), r.answer, f"{i} {r.problem}") for i, r in enumerate(bench.rows)]
+    problems = [
+        Problem(chat.prompt_ids(r.problem, r.history), r.answer, f"{i} {r.problem}") for i, r in enumerate(bench.rows)
+    ]
     samples = sampler.sample(problems, bench.k, temperature)
     bar = tqdm(samples, bench.name, math.ceil(len(problems) / WORLD), leave=False, disable=RANK > 0, delay=5)
     pending = [  # without the token ids, which would take gigabytes on a large benchmark
-        (i, text, verdict, {"cut_off": sampled.tokens[-1] not in chat.stop_ids, "tokens": len(sampled.tokens)})
+        (i, text, verdict, {"cut_off": not chat.has_ended(sampled.tokens), "tokens": len(sampled.tokens)})
         for i, responses in bar
         for sampled, text, verdict in responses
     ]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from support.answers import last_box
+from support.solutions import last_box
 
 TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 CORE_MIN, CORE_MAX = 0.0, 1.0  # the range of core_reward

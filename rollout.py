@@ -25,10 +25,11 @@ from support.chat import Chat
 from support.console import RANK, WORLD, require
 from support.engine import Request, Rollout, Weights, cache_bytes_per_token
 from support.files import cache_folder, digest, locked
-from support.layouts import Columns, Row
+from support.layouts import Columns
 from support.log import Log
 from support.model import Model, describe, save_description
 from support.ranks import CUDA, gather_lists
+from support.rows import Row
 from support.torch_engine import TorchEngine
 from support.workers import Checker
 
@@ -61,7 +62,7 @@ def open_model(name: str, reward: str | None, cfg: Flags) -> tuple[Model, Flags]
         (0 < cfg.engine_memory < 1, "--engine_memory is a share, between 0 and 1."),
         (has_vllm or cfg.engine != "vllm", f"--engine vllm needs `pip install '{VLLM}'`. Or use --engine torch."),
     )
-    config, tokenizer = describe(name, data.stock_phrases())
+    config, tokenizer, end_ids = describe(name, data.stock_phrases())
     rope_theta, context = config.rope_parameters["rope_theta"], config.max_position_embeddings
     if (config.model_type, rope_theta, context) == ("qwen2", 10_000, 4096):  # Qwen2.5-Math, under any name
         rope_theta, context = 40_000, 16_384  # Appendix A
@@ -78,7 +79,7 @@ def open_model(name: str, reward: str | None, cfg: Flags) -> tuple[Model, Flags]
         cfg.dtype = "bfloat16" if CUDA else "float32"
 
     config.sls_reward = reward or getattr(config, "sls_reward", "base")  # so that eval.py finds the system prompt
-    chat = Chat(tokenizer, REWARDS[config.sls_reward].system_prompt)
+    chat = Chat(tokenizer, REWARDS[config.sls_reward].system_prompt, end_ids)
     config.rope_parameters["rope_theta"] = cfg.rope_theta
     config.max_position_embeddings = cfg.context
     config.dtype = getattr(torch, cfg.dtype)
@@ -144,7 +145,7 @@ class VllmEngine:
         )
         self.ALIVE.append(self.llm)
         torch.set_float32_matmul_precision(precision)
-        self.stop_ids = config.eos_token_id
+        self.chat = model.chat
         self.can_sleep = CUDA
         self.asleep = False
 
@@ -177,9 +178,10 @@ class VllmEngine:
                 temperature=temperature,
                 seed=request.seed,
                 max_tokens=request.max_new_tokens,
-                stop_token_ids=self.stop_ids,
+                stop_token_ids=self.chat.stop_ids,
+                stop=self.chat.stop_texts,
                 logprobs=0,  # of the sampled token alone
-                detokenize=False,
+                detokenize=bool(self.chat.stop_texts),
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
             engine.add_request(str(i), {"type": "token", "prompt_token_ids": request.prompt}, params)
@@ -238,7 +240,7 @@ class Sampler:
             prompt = self.model.chat.longest_prompt(self.rows) or self.cfg.context
             longest = min(self.cfg.context, prompt + self.cfg.max_new_tokens)
             return VllmEngine(self.model, self.cfg.engine_memory, longest)
-        return TorchEngine(self.model.config, self.cfg.engine_memory)
+        return TorchEngine(self.model, self.cfg.engine_memory)
 
     def sync(self, weights: Weights) -> None:
         """Wakes the engine with these weights, and proves on one tensor that they arrived."""

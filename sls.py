@@ -49,10 +49,10 @@ from support.checkpoint import Checkpoint
 from support.console import WORLD, require, say
 from support.files import Json, source_hash
 from support.inputs import Inputs, model_folder, row_files
-from support.layouts import Row
 from support.log import Log
 from support.model import Model, Reader, fill, full_weights, model_reader
 from support.ranks import CUDA, DEVICE, barrier, from_rank_0, on_device, require_usable_gpus, start_ranks, whole
+from support.rows import Row
 from support.saves import Saves
 from support.scoring import FILLER, Policy, Sequence, micro_batches, rescore, score
 from support.workers import Checker
@@ -352,7 +352,7 @@ def sample_round(
     """Each rank samples and grades its share of the rows. Every rank returns all the groups."""
     config, chat = sampler.model
     groups = [
-        Group(row.id, position, state.step, chat.prompt_ids(row.problem), chat.demo_ids(row.solution))
+        Group(row.id, position, state.step, chat.prompt_ids(row.problem, row.history), chat.demo_ids(row.solution))
         for position, row in enumerate(rows, state.prompts)
     ]
     state.prompts += len(rows)

@@ -22,7 +22,8 @@ from experiments.bench.random_models import SHAPES
 from run_folder import parse_flags, run_command
 from support import toy
 from support.files import json_lines
-from support.layouts import Columns, Notes, Row
+from support.layouts import Columns
+from support.rows import Notes, Row
 from support.sources import records
 from support.workers import Checker
 

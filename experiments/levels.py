@@ -19,8 +19,8 @@ import sls
 from run_folder import claim, parse_flags, run_command
 from support.console import RANK, say
 from support.files import json_lines, read_lines, write
-from support.layouts import Row
 from support.ranks import from_rank_0, start_ranks
+from support.rows import Row
 from support.workers import Checker
 
 HELD_OUT = 100  # or half of a level that has under 200

@@ -2,18 +2,24 @@
 
 import math
 import re
+import string
 import unicodedata
 from collections.abc import Callable
+from decimal import Decimal
 
 TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}"
 GROUPED = r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"  # 1,000 is a number, unless the other side is a list
 DECIMAL_COMMA = r"-?\d+(\.\d{3})*,(?!0$)\d+"  # a gold 1,5 is 1.5 to an answer that is one number
+AND_OR = "(?:或者?|和|及|、|または|и|или)"
+NUMBER = r"\d+(?:\.\d+)?"
+MAX_NUMBERS = 40  # of an answer's numbers, so many are tested for having been read
+NAME = r"(\\text\{[^{}\d]*\}|[\\a-zA-Z ]+)(_\{?\w+\}?)?'*(\([^()]*\))?"
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "dozen": 12}
 NOT_UNITS = (  # words that change or deny the number before them, and letters that are no unit's symbol
     r"(?i:\b(or|and|not|no|is|are|was|if|but|than|least|most|more|less|fewer|plus|minus|over|unless|except"
     r"|maybe|perhaps|possibly|probably|wrong|false|incorrect|impossible|factorial|pi|sin|cos|tan|log|ln|sqrt"
     r"|half|halves|thirds?|quarter|(?!month)[a-z]{3,}ths?|\w+illions?|thousands|hundreds|dozens)\b)"
-    r"|^(squared|cubed|[b-ei-kn-rt-ux-z])$"
+    r"|^(squared|cubed|[b-ei-kn-rt-ux-z])$|[十百千万萬亿億半不非多少约上下内]"
 )
 # After an option's letter: another option, or a denial.
 SECOND_THOUGHTS = r"(^|[\s(,])[A-J]\)|(^|, ?|\b(or|and|maybe) )[A-J]([.:]|$)|^is (not|wrong|incorrect)"
@@ -25,24 +31,15 @@ UNITS = (  # the spellings of units that are often confused: 5 cm is not 5 m
 )  # fmt: skip
 
 
-def last_box(response: str) -> str | None:
-    """What the last complete \\boxed{} holds, in one linear pass."""
-    opened: list[int | None] = []  # for each open brace, where its content starts if it is a box
-    span = None
-    for token in re.compile(r"\\boxed\s*\{|\\[{}]|\\\\(?!boxed)|[{}]").finditer(response):
-        if token[0] == "}":
-            if opened and (start := opened.pop()) is not None:
-                span = slice(start, token.start())
-        elif token[0] == "{":
-            opened.append(None)
-        elif token[0].startswith("\\boxed"):
-            opened.append(token.end())
-    return None if span is None else response[span].strip()
-
-
 def is_word(text: str) -> bool:
     """Tells a word from a product of variables, which is short or written in alphabetical order."""
     return bool(re.fullmatch(r"[a-zA-Z]{3,}", text)) and list(text) != sorted(text)
+
+
+def may_be_word(text: str) -> bool:
+    """Also "host", which is in alphabetical order, but not abc or pqr."""
+    has_vowel = re.fullmatch(r"(?i)(?=.*[aeiou])[a-z]{3,}", text)
+    return is_word(text) or bool(has_vowel and text.lower() not in string.ascii_lowercase)
 
 
 def tidy(answer: str) -> str:
@@ -51,8 +48,13 @@ def tidy(answer: str) -> str:
     def plain(characters: re.Match[str]) -> str:
         return unicodedata.normalize("NFKC", characters[0]).replace("\u2044", "/")
 
+    def recurring(number: re.Match[str]) -> str:
+        whole, once, again = number.groups()
+        return f"\\frac{{{int(whole + once + again) - int(whole + once or 0)}}}{{{'9' * len(again)}{'0' * len(once)}}}"
+
     rules: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
         ("[\uff01-\uff5e]", plain),  # full-width digits
+        (r"(?![0-9])\d", lambda digit: str(unicodedata.digit(digit[0]))),  # those of other scripts
         ("[¼-¾⅐-⅞]", lambda fraction: f" {plain(fraction)}"),
         ("[⁻⁰¹²³⁴-⁹]+", lambda power: f"^{{{plain(power)}}}"),
         (r"√(\d+)", r"\\sqrt{\1}"),
@@ -61,10 +63,16 @@ def tidy(answer: str) -> str:
         (r"\\?\$|\\[()]|\\(left|right)(\.|(?![a-z]))|\\displaystyle|\\boxed", ""),
         (r"(?<=\d)(\{,\}|,\\!\s*|\\[, ])(?=\d{3}(?!\d))", ""),  # thousands marks
         (r"^-?\d{1,3}(\s\d{3})+(?![\d/])", lambda number: "".join(number[0].split())),  # 1 000
+        (rf"\s*(\\text\s*\{{\s*{AND_OR}\s*\}}|{AND_OR})\s*", ", "),
+        (r"(?<=[\d}])(?<!\)\})(\s*(?<!\\)\\q?quad)+\s*(?=[-\w]|\\[dt]?frac|\\sqrt)", ", "),  # two answers, set apart
         (r"(?<!\\)\\([,;:! ]|q?quad)|~|\s+", " "),
         (r"\^\s*(\\circ|\{\s*\\circ\s*\})|°|\\degree", ""),
         (r"\\text\s*\{\s*(percent|\\?%)\s*\}|\bpercent\b|\\?%", r"\\%"),
         (r"^ *(-?)(\d+) +(\d+)/(\d+)\b", lambda m: f"{m[1]}{int(m[2]) * int(m[4]) + int(m[3])}/{m[4]}"),  # 1 1/2
+        (r"(\d*)\.(\d*)\\(?:overline|bar)\s*\{?(\d+)\}?", recurring),
+        # math-verify adds numbers that stand side by side, as if they were a mixed fraction.
+        (r"(?<![\w^_.\\])(\d+(?:\.\d+)?|\([-\d.]+\)) ?(?=\([^(),]*\))(?=\([-\d\\])", r"\1\\cdot"),  # 3(4)
+        (r"(\([-\d.]+\)) ?(?=\d)", r"\1\\cdot "),
     ]
     for pattern, replacement in rules:
         answer = re.sub(pattern, replacement, answer)
@@ -79,17 +87,79 @@ def split_unit(answer: str, one_letter: bool = False) -> tuple[str, str]:
         answer = re.sub(rf"(?i)(?<=\d)\s*(\\text\s*\{{\s*)?{word}\b", rf"\\times {scale} \1", answer)
     match = re.fullmatch(rf"(.*?\S)\s*((?:{TEXT}(?:\^\{{?-?\d\}}?)?(?:\s|/|\\cdot)*)+)", answer)  # 5 \text{ cm}^2
     bare = re.fullmatch(r"([-\d.,/]+) +(([a-zA-Z]+)[a-zA-Z /]*(\^\{?\d\}?)?)", answer)  # 5 apples
+    if aside := re.fullmatch(r"([-\d.,/]+) *(?:\(([a-zA-Z ]{3,})\)|([\u3040-\u9fff]+))", answer):  # 9 (pears)
+        return (answer, "") if re.search(NOT_UNITS, unit := aside[2] or aside[3]) else (aside[1], unit)
     if bare and (one_letter or len(bare[3]) > 1) and (is_word(bare[3]) or unit_number(bare[3]) is not None):
         match = bare
     if match:
         unit = re.sub(r"\^\{?-?\d\}?|\\cdot", "", re.sub(TEXT, r"\1", match[2])).strip(" .")
-        if re.fullmatch(r"([a-zA-Z./-]+ *){0,3}", unit) and not re.search(NOT_UNITS, unit):
+        if re.fullmatch(r"([a-zA-Z./\u3040-\u9fff-]+ *){0,3}", unit) and not re.search(NOT_UNITS, unit):
             return match[1], unit
     return answer, ""
 
 
 def unit_number(unit: str) -> int | None:
     return next((i for i, spellings in enumerate(UNITS) if re.fullmatch(f"({spellings})s?", unit.lower())), None)
+
+
+def is_record(text: str) -> bool:
+    """Numbers in places of their own: 1 2 3, 2024-01-03, 1:2:3, 2 hours 30 minutes, 7 R 2. No arithmetic joins them."""
+    dated = rf"{NUMBER}( ?[-/:.] ?)\d+(\1{NUMBER})+(?![\d.])"
+    worded = rf"-?{NUMBER}(( -?| ?(?![eE]-?\d)(?!(and|or|to)\b)[^\W\d_]+\.?(,| and)? ?){NUMBER})+"
+    return bool(re.fullmatch(rf"{dated}( ?[^\W\d_]+)?|{worded}( ?[^\W\d_]+)?", text)) and not re.fullmatch(NUMBER, text)
+
+
+def same_record(answer: str, gold: str) -> bool:
+    """The same numbers in the same order, and between them the same marks, units or words, however shortened."""
+
+    def same_field(a: str, b: str) -> bool:
+        if re.fullmatch(NUMBER, a) and re.fullmatch(NUMBER, b):
+            return Decimal(a) == Decimal(b)
+        if None not in (units := (unit_number(a), unit_number(b))):
+            return units[0] == units[1]
+        return a.isalpha() and b.isalpha() and (a.startswith(b) or b.startswith(a)) or a == b
+
+    fields = [
+        re.findall(rf"{NUMBER}|(?!and\b)\b[^\W\d_]+|(?<=\d)[^\W\d_]+|[^\w\s,.]", side.lower())
+        for side in (answer, gold)
+    ]
+    return len(fields[0]) == len(fields[1]) and all(map(same_field, *fields))
+
+
+def items(answer: str) -> list[str]:
+    """What the commas outside any bracket separate."""
+    found, depth = [""], 0
+    for piece in re.split(r"(,|;|\\text\s*\{\s*and\s*\}| and |[()\[\]{}])", answer):
+        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
+        if depth == 0 and (piece in (",", ";") or re.fullmatch(r"(\\text.*| )and.*", piece)):
+            found.append("")
+        else:
+            found[-1] += piece
+    return [item.strip() for item in found if item.strip()]
+
+
+def by_name(answer: str, gold: str) -> list[tuple[str, str]] | None:
+    """If a side gives values to several names, as in x=1, y=2: the pairs that must agree, or [] if they cannot."""
+
+    def named(side: str) -> dict[str, str]:
+        parts = [re.fullmatch(r"(\\?[a-zA-Z]+(?:_\{?\w\}?)?) *=([^=]+)", item) for item in items(side)]
+        values = {part[1]: part[2] for part in parts if part}
+        are_roots = len({name.partition("_")[0] for name in values}) < 2  # x_1 and x_2 come in any order
+        return {} if are_roots or len(values) < len(parts) else values
+
+    def listed(side: str) -> list[str]:
+        inside = re.fullmatch(r"(?:\([a-zA-Z, ]+\) *= *)?\((.*)\)", side)
+        return items(inside[1] if inside and len(items(side)) == 1 else side)
+
+    ours, theirs = named(answer), named(gold)
+    if ours and theirs:
+        return [(ours[name], theirs[name]) for name in theirs] if ours.keys() == theirs.keys() else []
+    if ours or theirs:
+        values = [
+            [each[name] for name in sorted(each)] or listed(side) for each, side in ((ours, answer), (theirs, gold))
+        ]
+        return list(zip(*values, strict=True)) if len(values[0]) == len(values[1]) else []
+    return None
 
 
 def same_answer(answer: str, gold: str) -> bool:
@@ -108,12 +178,20 @@ def same_answer(answer: str, gold: str) -> bool:
         return same_answer(option[2] if rest in ("", answer) else rest, gold)
 
     # Words. As maths, they are products of their letters, and equal their anagrams.
-    if re.fullmatch(r"[^\W\d_]+([ '-]+[^\W\d_]{2,})*", gold_text) and (
-        gold != gold_text or gold.lower() == "no" or any(map(is_word, gold.split()))
+    if re.fullmatch(r"[^\W\d_]+([ '-]+[^\W\d_]{2,}|[,;] ?[^\W\d_]+)*", gold_text) and (
+        gold != gold_text or gold.lower() == "no" or any(map(may_be_word, re.split("[ ,;]+", gold)))
     ):
-        return answer_text.strip(" .").casefold() == gold_text.casefold()
+        return re.split("[ ,;]+", answer_text.strip(" .").casefold()) == re.split("[ ,;]+", gold_text.casefold())
+
+    if is_record(answer_text) or is_record(gold_text):
+        return same_record(answer_text, gold_text)
+    if (in_order := by_name(answer, gold)) is not None:
+        return bool(in_order) and all(same_answer(*pair) for pair in in_order)
 
     has_unit = any(split_unit(side)[1] for side in (answer, gold))  # otherwise the m of 5 m may be a variable
+    with_units = [side for side in (answer, gold) if split_unit(side, has_unit)[1]]
+    if len({power for side in with_units for power in re.findall(r"\^\{?(-?\d)\}?$", side)}) > 1:  # area or volume
+        return False
     (answer, answer_unit), (gold, gold_unit) = split_unit(answer, has_unit), split_unit(gold, has_unit)
     if len({unit_number(answer_unit), unit_number(gold_unit)} - {None}) > 1:
         return False
@@ -135,6 +213,36 @@ def same_answer(answer: str, gold: str) -> bool:
 
 
 def same_value(answer: str, gold: str) -> bool:
+    """math-verify's verdict, if it read both sides whole: it skips what it cannot parse, and the left of an equation."""
+
+    def unread(side: str) -> list[str]:
+        """The numbers that can be changed with no effect on its value."""
+        numbers = list(re.finditer(NUMBER, side))[:MAX_NUMBERS]
+        changed = [f"{side[: n.start()]}{int(n[0][0]) % 9 + 1}{side[n.start() + 1 :]}" for n in numbers]
+        return [n[0] for n, text in zip(numbers, changed, strict=True) if verified(text, side)]
+
+    if not verified(answer, gold):
+        return False
+    ours, theirs = items(answer), items(gold)
+    if len(ours) == len(theirs) > len(set(theirs)):  # it takes lists for sets, but 1, 1, 2 is not 1, 2, 2
+        return all(sum(verified(item, each) for item in ours) == theirs.count(each) for each in set(theirs))
+    if re.findall(NUMBER, answer) == re.findall(NUMBER, gold):
+        return True
+    answer, gold = map(without_working, (answer, gold))
+    return unread(answer) == unread(gold)
+
+
+def without_working(side: str) -> str:
+    """Less the names in x_1 = 2, f(3) = 5, and the sum in 2 + 3 = 5 if it is right."""
+    shortened = []
+    for item in items(side):
+        *steps, value = item.split("=")
+        are_idle = all(re.fullmatch(NAME, step.strip()) or verified(step, value) for step in steps)
+        shortened.append(value if are_idle else item)
+    return ", ".join(shortened) if "=" in side else side
+
+
+def verified(answer: str, gold: str) -> bool:
     import sympy
     from math_verify import LatexExtractionConfig, parse, verify
     from math_verify.parser import NormalizationConfig
@@ -158,4 +266,6 @@ def same_value(answer: str, gold: str) -> bool:
         for part in sympy.preorder_traversal(expression) if isinstance(expression, sympy.Basic) else ():
             if getattr(part, "is_number", False) and (size := abs(part.evalf())).is_Float and 0 < size < 0.01:
                 zeros = max(zeros, math.floor(-sympy.log(size, 10).evalf()))
-    return verify(*parsed, float_rounding=6 + zeros, numeric_precision=15 + zeros, timeout_seconds=0)
+    return verify(
+        *parsed, float_rounding=6 + zeros, numeric_precision=15 + zeros, allow_set_relation_comp=True, timeout_seconds=0
+    )

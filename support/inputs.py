@@ -14,8 +14,8 @@ from support import version1
 from support.chat import Chat
 from support.console import say
 from support.files import Json, damaged, digest, json_lines, read_sealed, replacing, seal, write, write_sealed
-from support.layouts import Row
 from support.model import Model, model_hash, save_description
+from support.rows import Row
 from support.sources import local_files
 
 

@@ -1,130 +1,244 @@
-"""Records to rows: finds the problem, the answer and the solutions among a source's columns. No torch."""
+"""Records to rows: finds the prompt, the answer and the solutions among a source's columns. No torch."""
 
-import random
+import json
 import re
 import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import cycle, product
 from pathlib import Path
-from typing import NamedTuple
 
-from support.answers import last_box
+from support.cells import MAX_TEXT, REASONING, Cells, conversation, merged, text, with_reasoning
+from support.choices import Choices, choices, ways_that_fit
 from support.console import or_exit
-from support.files import Json
-from support.sources import records
+from support.rows import Notes, Row, Turn, all_text
+from support.solutions import MARKED, boxed_answer, is_prose, last_box, stated_answer
+from support.sources import folder_summary, records
 
 TYPES = (
     "Algebra", "Geometry", "Number Theory", "Combinatorics", "Primary Math",
     "Calculus", "Logic and Puzzles", "Inequalities", "Other",
 )  # fmt: skip
-MAX_TEXT = 2_000_000  # characters in a problem, a solution or a response: about half a million tokens
+CHATS = ("messages", "conversations", "conversation")
 COLUMNS = {  # the names that each column goes by, in order of preference
-    "problem": ("problem", "question", "prompt", "messages"),
-    "answer": ("answer", "final_answer", "correct answer"),
-    "solution": ("generations", "solution", "response", "completion", "messages"),
+    "problem": ("problem", "question", "prompt", *CHATS, "instruction", "query", "input"),
+    "answer": ("answer", "final_answer", "correct answer", "reward_model.ground_truth", "ground_truth", "answerkey"),
+    "solution": ("generations", "solution", "response", "completion", "output"),
     "type": ("problem_type", "type"),
 }
-
-
-class Row(NamedTuple):
-    id: str  # source:line
-    problem: str
-    answer: str
-    solution: str  # the demonstration, or "" if there is none
-    type: str  # one of TYPES, or ""
+BEFORE, AFTER = ("body", "context", "passage"), ("input",)  # columns with more of the problem
+OPTION_COLUMNS = [list("abcdefghij")] + [
+    [f"{word}{gap}{label}" for label in labels]
+    for word, gap, labels in product(("option", "choice"), ("_", " ", ""), ("abcdefghij", "123456789"))
+]
+ERROR_CELL = re.compile(r"#[^\s#]+[!?]|#N/?[ADV]|#{3,}|Err:\d+")  # a spreadsheet's, in any language
+OTHER_FORMS = re.compile(r'####(?=["\'`]| ?[<\[{])|(?<=after )####|<answer>|Answer:(?= ?[$<\[])')
+Offer = tuple[Row, list[str]]  # a row, and the solutions that might become its demonstration
 
 
 @dataclass
 class Columns:
     """The flags that name a source's columns, shared by sls.py, eval.py and data.py."""
 
-    problem_column: str | None = None  # for a file that does not say problem, question, prompt or messages
-    answer_column: str | None = None  # ... answer or final_answer
-    solution_column: str | None = None  # ... solution, response or completion
-    type_column: str | None = None  # ... problem_type or type
+    problem_column: str | None = None  # if it is not problem, question, prompt, ... Several are joined: body,question
+    answer_column: str | None = None  # if it is not answer, final_answer, ... Each may be a path: reward.target
+    solution_column: str | None = None  # if it is not solution, response, completion, ...
+    type_column: str | None = None  # if it is not problem_type or type
 
     def names(self, column: str) -> tuple[str, ...]:
-        chosen = getattr(self, f"{column}_column")
-        return (chosen.strip().lower(),) if chosen else COLUMNS[column]
+        chosen = (getattr(self, f"{column}_column") or "").strip().lower()
+        return (chosen, *filter(None, map(str.strip, chosen.split(",")))) if chosen else COLUMNS[column]
 
-    def pick(self, column: str, record: Json) -> object:
-        return next((record[name] for name in self.names(column) if record.get(name) not in (None, "")), None)
-
-    def label(self, record: Json) -> str:
+    def label(self, cells: Cells) -> str:
         """The record's problem type, spelled as in TYPES, or "" if it has none of those."""
-        given = text(self.pick("type", record)).lower()
-        return next((name for name in TYPES if name.lower() == given), "")
+        name = cells.first(*self.names("type"))
+        for label in TYPES:
+            if label.lower() == str(cells.peek(name)).strip().lower():
+                cells.used[name] = None
+                return label
+        return ""
 
 
-class Notes(Counter[str]):
-    """What became of a source's rows: a count for each remark, and where to find its first row."""
-
-    def __init__(self) -> None:
-        self.first: dict[str, str] = {}
-
-    def add(self, remark: str, row: Row) -> None:
-        self[remark] += 1
-        self.first.setdefault(remark, f" (see {row.id})")
-
-    def __str__(self) -> str:
-        return "; ".join(f"{self[remark]:,} {remark}{self.first.get(remark, '')}" for remark in sorted(self)[::-1])
+class Unusable(Exception):
+    """A row that is left out, and why."""
 
 
-def text(value: object, separator: str = "\n") -> str:
-    """A cell's value as it was typed. A list, such as a solution's steps or a message's parts, is joined."""
-    if isinstance(value, list):
-        return separator.join(map(text, value))
-    if isinstance(value, dict):
-        if value.get("type") != "text":
-            raise ValueError(f"a nested object with the keys {', '.join(value)} stands where text should.")
-        return text(value.get("text"))
-    typed = "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
-    if len(typed) > MAX_TEXT:
-        raise ValueError(f"a text of {len(typed):,} characters is past the limit of {MAX_TEXT:,}.")
-    if not typed.isascii() and (half := re.search("[\ud800-\udfff]", typed)):
-        raise ValueError(f"{ascii(half[0])} is half of a character. Remove it.")
-    return typed.strip()
-
-
-def split_answer(cell: str) -> tuple[str, str]:
-    """(The answer, the worked solution if the cell holds one.) GSM8K's have <<notes>> and end in "#### 72"."""
-    if final := re.search(r"(?:^|\s)#### *(\S+)$", cell):
-        return final[1], re.sub(r"<<[^<>]*>>", "", cell[: final.start()]).strip()
-    box = last_box(cell)
-    return (box, cell if len(cell) > len(box) + len("$\\boxed{}$.") else "") if box else (cell, "")
-
-
-def read_rows(
-    source: str, split: str, columns: Columns, notes: Notes, seed: int = 0
-) -> Iterator[tuple[Row, list[str]]]:
+def read_rows(source: str, split: str, columns: Columns, notes: Notes, seed: int = 0) -> Iterator[Offer]:
     """Each usable row, with the solutions that it offers. `notes` counts the others by reason."""
+
+    @cache
+    def numbering() -> set[str]:
+        everyone = (Cells(record, {}) for _, record in records(source, split, columns.names("problem")))
+        answers = ((cells, answer_cell(cells, columns)) for cells in everyone)
+        return ways_that_fit((found, answer) for cells, answer in answers if (found := options(cells, answer)))
+
     seen: dict[str, None] = {}  # every column so far
+    used: dict[str, None] = {}
     usable = 0
     for n, record in records(source, split, columns.names("problem")):
-        seen |= dict.fromkeys(record)
+        seen |= dict.fromkeys(filter(None, record))
+        row_id = f"{Path(source).name}:{n}"
         with or_exit(f"{source}: line {n}"):
-            row, solutions = to_row(f"{Path(source).name}:{n}", record, columns, seed)
-        if row.problem and row.answer:
-            usable += 1
-            yield row, solutions
-        else:
-            notes.add(f"left out: no {'answer' if row.problem else 'problem'}", row)
+            try:
+                offer = to_row(row_id, Cells(record, used), columns, seed, split == "train", numbering)
+            except Unusable as reason:
+                notes.add(f"left out: {reason}", Row(row_id, "", "", "", ""))
+                continue
+        usable += 1
+        if form := other_form(offer[0]):
+            notes.add(f"of them ask for the answer {form}, and the reward reads only a \\boxed{{}} one", offer[0])
+        yield offer
     if not seen:
         sys.exit(f"{source} has no rows.")
     for column in COLUMNS:
         named, essential = getattr(columns, f"{column}_column"), column in ("problem", "answer")
         needed = (named or not usable) if essential else (named and split == "train")  # a test needs no solutions
-        if needed and not seen.keys() & columns.names(column):
+        present = [name in used or name in seen for name in columns.names(column)]
+        if needed and not (present[0] or (all(present[1:]) if named else any(present))):
             sys.exit(f"{source} has no {column} column among {', '.join(seen)}. Name it with --{column}_column.")
     if not usable:
-        sys.exit(f"{source}: no row has both a problem and an answer.")
+        sys.exit(f"{source}: no row has both a problem and an answer: {notes}.")
+    unused = [name for name in seen if not any(name in (path, path.partition(".")[0]) for path in used)]
+    summary = f"columns used: {', '.join(used)}" + f"; not used: {', '.join(unused)}" * bool(unused)
+    notes.read += filter(None, [folder_summary(source, split), summary])
 
 
-def in_chunks(rows: Iterable[tuple[Row, list[str]]]) -> Iterator[list[tuple[Row, list[str]]]]:
+def other_form(row: Row) -> str:
+    """How the prompt asks for its answer to be given, if that is not in a box."""
+    asked = all_text(row)
+    found = OTHER_FORMS.search(asked) if "boxed" not in asked else None
+    return f"with {found[0]}" if found else ""
+
+
+def to_row(
+    row_id: str, cells: Cells, columns: Columns, seed: int, training: bool, numbering: Callable[[], set[str]]
+) -> Offer:
+    history, problem, reply = prompt(cells, columns)
+    solutions = offered(cells, columns, reply)
+    answer = answer_cell(cells, columns)
+    if not problem:
+        raise Unusable("no problem")
+    if ERROR_CELL.fullmatch(problem) or ERROR_CELL.fullmatch(answer):
+        raise Unusable("a cell holds a spreadsheet's error, or a date in place of what was typed")
+    is_gsm8k = any(MARKED.search(each) for each in (answer, *solutions[:1]))
+    label = columns.label(cells) or ("Primary Math" if is_gsm8k else "")  # Appendix C
+
+    if answer and cells.first("incorrect answer 1"):  # GPQA
+        texts = [answer, *(text(cells.get(f"incorrect answer {i}")) for i in (1, 2, 3))]
+        problem, answer = Choices(texts, []).ask(problem, 0, seed)
+        return Row(row_id, problem, answer, "", label, history), []
+    listed = options(cells, answer)
+    if not (listed and listed.readings(answer)):
+        answer, solutions = gold_answer(answer, solutions, cells)
+    if listed:
+        keep_order = training and solutions  # a solution speaks of the letters as they were published
+        problem, answer = listed.ask(problem, listed.right(answer, numbering), None if keep_order else seed)
+    return Row(row_id, problem, answer, "", label, history), solutions
+
+
+def prompt(cells: Cells, columns: Columns) -> tuple[list[Turn], str, str]:
+    """(The earlier turns, the problem, the reply if it comes from a conversation that has one.)"""
+    names = columns.names("problem")
+    if columns.problem_column and "," in names[0] and names[0] not in cells.record:  # just these columns
+        return [], "\n\n".join(filter(None, (as_facts(cells.get(name)) for name in names[1:]))), ""
+    name = cells.first(*names)
+    turns = conversation(value := cells.get(name))
+    if not turns:
+        turns = [{"role": "user", "content": text(value)}]
+        chat = conversation(cells.peek(cells.first(*CHATS)))
+        if turns[0] in chat:  # the same problem, with the turns around it
+            turns = conversation(cells.get(*CHATS))
+    reply = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
+    if not turns or turns[-1]["role"] != "user":
+        return [], "", ""
+    problem = turns.pop()["content"]
+    parts = [problem if each is None else as_facts(cells.get(each)) for each in (*BEFORE, None, *AFTER) if each != name]
+    problem = "\n\n".join(part for part in parts if part is problem or part not in problem) if problem else ""
+
+    system = {"role": "system", "content": text(cells.get("system", "system_prompt"))}
+    earlier = cells.get("history")
+    if isinstance(earlier, list) and all(
+        isinstance(pair, list) for pair in earlier
+    ):  # Alpaca's [question, reply] pairs
+        roles = cycle(("user", "assistant"))
+        earlier = [{"role": next(roles), "content": each} for pair in earlier for each in pair]
+    history = merged([system] * (system not in turns) + conversation(earlier) + turns)
+    return history, problem, reply
+
+
+def as_facts(value: object) -> str:
+    """A table or an object is shown as JSON."""
+    is_nested = isinstance(value, dict) or (isinstance(value, list) and any(isinstance(x, dict | list) for x in value))
+    return text(json.dumps(value, ensure_ascii=False, default=str) if is_nested else value)
+
+
+def offered(cells: Cells, columns: Columns, reply: str) -> list[str]:
+    traces = cells.peek("generations")  # OpenR1's, which come with the Hub's flags
+    if isinstance(traces, list) and not columns.solution_column:
+        cells.get("generations")
+        flags = [cells.get(name) for name in ("correctness_math_verify", "is_reasoning_complete")]
+        failed = {i for each in flags if isinstance(each, list) for i, flag in enumerate(each) if flag is False}
+        return [found for i, trace in enumerate(traces) if i not in failed and (found := text(trace))]
+    names = columns.names("solution")
+    if not columns.solution_column:  # LUFFY's target is a conversation. Elsewhere that word means the answer
+        names += tuple(name for name in ("target", *CHATS) if conversation(cells.peek(name)))
+    turns = conversation(value := cells.get(*names))
+    solution = (turns[-1]["content"] if turns[-1]["role"] == "assistant" else "") if turns else text(value)
+    solution = solution or ("" if columns.solution_column else reply)
+    reasoning = cells.first(*(name for name in REASONING if isinstance(cells.peek(name), str)))
+    return list(filter(None, [with_reasoning(text(cells.get(reasoning)), solution)]))
+
+
+def answer_cell(cells: Cells, columns: Columns) -> str:
+    return text(cells.get(*columns.names("answer")), ", ")
+
+
+def gold_answer(cell: str, solutions: list[str], cells: Cells) -> tuple[str, list[str]]:
+    """The answer's cell may hold a worked solution, which is then offered. An empty one leaves it to the solutions."""
+    is_worked = MARKED.search(cell) or last_box(cell) or is_prose(cell) or stated_answer(cell)
+    if cell and not is_worked:
+        return cell, solutions
+    for worked in [cell] if cell else solutions:
+        marked = MARKED.search(worked)
+        answer = boxed_answer(worked) if not marked or last_box(marked[1]) else ""
+        if answer is None:
+            raise Unusable("several boxes could be the answer, and no column says which")
+        if not answer and not is_prose(f"{stated_answer(worked)}."):
+            answer = stated_answer(worked)
+        if answer := answer or text(cells.get("answer_number", "final_answer")):
+            has_working = len(cell) > len(answer) + len("$\\boxed{}$.")
+            return answer, solutions or [cell] * has_working
+    raise Unusable("the answer is a paragraph with no box (see --answer_column)" if cell else "no answer")
+
+
+def options(cells: Cells, answer: str) -> Choices | None:
+    match value := cells.get("options", "choices"):
+        case {"text": list(texts), "label": list(labels)}:
+            return choices(list(map(text, texts)), list(map(text, labels)))
+        case dict():
+            given = {label: text(option) for label, option in value.items() if option is not None}
+            return choices(list(given.values()), list(given))
+        case [{"text": _, "label": _}, *_] if isinstance(value, list):
+            return choices([text(each["text"]) for each in value], [text(each["label"]) for each in value])
+        case [_, *_] if isinstance(value, list):
+            return choices(list(map(text, value)))
+        case str():
+            raise ValueError('the options must be a list, such as ["one", "two"], or stand in the columns A, B, ...')
+    for names in OPTION_COLUMNS:
+        if names[0] in cells.record and names[1] in cells.record:
+            found = choices([text(cells.peek(name)) for name in names])
+            if names[0] == "a" and "d" not in cells.record and "label" not in found.readings(answer):
+                return None  # the a, b and c of an equation
+            cells.used |= dict.fromkeys(names[: len(found.texts)])
+            return found if found.texts else None
+    return None
+
+
+def in_chunks(offers: Iterable[Offer]) -> Iterator[list[Offer]]:
     """256 rows at a time, or fewer if they are long: tokenising takes a hundred times their size."""
     chunk, size = [], 0
-    for row, solutions in rows:
+    for row, solutions in offers:
         chunk.append((row, solutions))
         size += len(row.problem) + sum(map(len, solutions))
         if len(chunk) == 256 or size > 2 * MAX_TEXT:
@@ -134,75 +248,16 @@ def in_chunks(rows: Iterable[tuple[Row, list[str]]]) -> Iterator[list[tuple[Row,
         yield chunk
 
 
-def to_row(row_id: str, record: Json, columns: Columns, seed: int) -> tuple[Row, list[str]]:
-    def cell(column: str, role: str) -> object:
-        value = columns.pick(column, record)
-        if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
-            value = [turn.get("content") for turn in value if turn["role"] == role]
-            if len(value) > 1:
-                raise ValueError(f"the conversation has {len(value)} {role} turns, and only one is supported.")
-        return value
-
-    problem, given = text(cell("problem", "user")), text(columns.pick("answer", record), ", ")
-    (answer, worked), is_gsm8k = split_answer(given), "####" in given
-    offered = record.get("generations")  # OpenR1's traces, which come with the Hub's flags
-    if isinstance(offered, list) and not columns.solution_column:
-        flags = [record.get(name) or [] for name in ("correctness_math_verify", "is_reasoning_complete")]
-        solutions = [text(trace) for i, trace in enumerate(offered) if all(f[i : i + 1] != [False] for f in flags)]
-    else:
-        solutions = [text(cell("solution", "assistant")) or worked]
-        if last_box(solutions[0]) is None and (parts := split_answer(solutions[0]))[1]:  # GSM8K's form, renamed
-            answer, solutions, is_gsm8k = answer or parts[0], [parts[1]], True
-    label = columns.label(record) or ("Primary Math" if is_gsm8k else "")  # Appendix C
-    answer = answer or next(filter(None, map(last_box, solutions)), "")
-
-    options = record.get("options") or record.get("choices")
-    if "incorrect answer 1" in record:  # GPQA
-        options = [answer, *(text(record.get(f"incorrect answer {i}")) for i in (1, 2, 3))]
-        problem, answer = multiple_choice(problem, options, 0, seed)
-    elif options and answer:  # MMLU-Pro
-        listed = [option for option in map(text, options) if option != "N/A"] if isinstance(options, list) else []
-        names = [*(chr(ord("A") + i) for i in range(len(listed))), *listed]
-        if answer not in names:
-            raise ValueError(f"the options must be a list, and the answer {answer!r} one of them or its letter.")
-        problem, answer = multiple_choice(problem, listed, names.index(answer) % len(listed), seed)
-        solutions = []  # they would speak of the letters before shuffling
-    return Row(row_id, problem, answer, "", label), list(filter(None, solutions))
-
-
-def multiple_choice(question: str, options: list[str], right: int, seed: int) -> tuple[str, str]:
-    """The question with its options shuffled and lettered, and the right letter."""
-    order = list(range(len(options)))
-    if not any(re.search(r"(?i:(of the|the|all|none) above)|^(Both )?\(?[A-J]\)? and \(?[A-J]\b", o) for o in options):
-        random.Random(f"{seed} {question}").shuffle(order)  # unless an option points at others by their place
-    listed = "\n".join(f"({chr(ord('A') + place)}) {options[i]}" for place, i in enumerate(order))
-    request = "Put the letter of the correct option within \\boxed{}."
-    return f"{question}\n\n{listed}\n\n{request}", chr(ord("A") + order.index(right))
-
-
 def read_responses(source: str, columns: Columns) -> Iterator[tuple[str, Row, list[str]]]:
     """Saved responses, as (the benchmark that they name, their row, their texts). A row with none has an empty one."""
-    column = (columns.solution_column or "response").lower()
+    column = columns.names("solution")[0] if columns.solution_column else "response"
     for n, record in records(source, "test", (column,)):
+        cells = Cells(record, {})
         with or_exit(f"{source}: line {n}"):
-            answer = split_answer(text(columns.pick("answer", record), ", "))[0]
-            if column not in record or not answer:
+            given = cells.peek(column)
+            if not (cell := answer_cell(cells, columns)) or (given is None and column.partition(".")[0] not in record):
                 raise ValueError(f"it needs a {column} and an answer. See --solution_column and --answer_column.")
-            responses = list(map(text, record[column] if isinstance(record[column], list) else [record[column]]))
-            problem = str(columns.pick("problem", record) or "")
-        row = Row(f"{Path(source).name}:{n}", problem, answer, "", columns.label(record))
+            responses = list(map(text, given if isinstance(given, list) else [given]))
+            problem = as_facts(cells.get(*columns.names("problem")))
+            row = Row(f"{Path(source).name}:{n}", problem, gold_answer(cell, [], cells)[0], "", columns.label(cells))
         yield str(record.get("benchmark")), row, responses or [""]
-
-
-OPTION = re.compile(r"(?m)^ *\(?([A-J])[).:] *(\S.*)$")  # on a line of its own, after its letter
-
-
-def question(row: Row) -> str:
-    """All that the model is asked, but for letter case, spacing and the order of the options."""
-    options = sorted(option.casefold().split() for _, option in OPTION.findall(row.problem))
-    return " ".join(re.findall(r"\w+|\S", f"{OPTION.sub('', row.problem).casefold()} {options}"))
-
-
-def question_and_answer(row: Row) -> tuple[str, str]:
-    """Rows that share these are one problem. An option counts by its text, not by its letter."""
-    return question(row), dict(OPTION.findall(row.problem)).get(row.answer, row.answer)

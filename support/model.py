@@ -41,11 +41,11 @@ class Model(NamedTuple):
 # ---- Opening ---------------------------------------------------------------------------------------------
 
 
-def describe(name: str, phrases: list[str]) -> tuple[PreTrainedConfig, PreTrainedTokenizerBase]:
-    """The config and the tokenizer of a model that we can run. The tiny one gets a token for each phrase."""
+def describe(name: str, phrases: list[str]) -> tuple[PreTrainedConfig, PreTrainedTokenizerBase, list[int]]:
+    """The config, tokenizer and end tokens of a model that we can run. The tiny one gets a token for each phrase."""
     if name == "tiny":
         tokenizer = toy.tokenizer(phrases)
-        return transformers.LlamaConfig(vocab_size=len(tokenizer), bos_token_id=None, **toy.SIZES), tokenizer
+        return transformers.LlamaConfig(vocab_size=len(tokenizer), bos_token_id=None, **toy.SIZES), tokenizer, []
     fault = "is not a model's folder" if Path(name).exists() else "is no folder here, and cannot be loaded from the Hub"
     if Path(name, "metrics.jsonl").exists():
         fault = f"looks like a run's folder. Its model is {Path(name, 'model')}, from the first save on"
@@ -62,7 +62,11 @@ def describe(name: str, phrases: list[str]) -> tuple[PreTrainedConfig, PreTraine
     ):
         if unsupported:
             sys.exit(f"--model {name} has {what}, which is not supported. Use a Llama, Qwen2 or Qwen3 model.")
-    return config, tokenizer
+    try:
+        ends = transformers.GenerationConfig.from_pretrained(name).eos_token_id
+    except OSError:  # it has none
+        ends = config.eos_token_id
+    return config, tokenizer, [ends] if isinstance(ends, int) else ends or []
 
 
 download = lru_cache(partial(snapshot_download, allow_patterns="model*.safetensors*"))

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
 from support import gpu
 from support.cpu import packed, product
 from support.engine import Request, Rollout, Weights, cache_bytes_per_token
+from support.model import Model
 from support.ranks import CUDA, DEVICE, device_bytes, on_device
 from support.scoring import Attend, Pack, Policy
 
@@ -42,8 +42,9 @@ class TorchEngine:
     STRETCH = 128 if CUDA else 64  # tokens decoded between two resizings of the cache
     PREFILL = 8192 if CUDA else 4096  # tokens in one prefill
 
-    def __init__(self, config: PreTrainedConfig, memory: float) -> None:
-        self.config = config
+    def __init__(self, model: Model, memory: float) -> None:
+        config = self.config = model.config
+        self.chat = model.chat
         self.policy = Policy(config)
         weight_bytes = sum(p.numel() for p in self.policy.parameters()) * config.dtype.itemsize
         room = memory * device_bytes() - weight_bytes
@@ -83,10 +84,9 @@ class TorchEngine:
         ]
         live: list[Slot] = []  # live[b] owns row b of the cache
         finished = Counter[int]()  # for each request, its rollouts that have ended
-        stop_ids = self.config.eos_token_id
 
         def has_ended(tokens: list[int], request: Request) -> bool:
-            return tokens[-1] in stop_ids or len(tokens) == request.max_new_tokens
+            return self.chat.has_ended(tokens) or len(tokens) == request.max_new_tokens
 
         while live or waiting:
             live, waiting = self.refill(live, waiting)

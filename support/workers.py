@@ -12,9 +12,10 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 
-from support.answers import last_box, same_answer
+from support.answers import same_answer
 from support.console import LOCAL_WORLD
 from support.files import ROOT
+from support.solutions import last_box
 
 CHECK_SECONDS = 5  # of CPU time, so that a verdict does not depend on how busy the machine is
 CHECK_BYTES = 2**31

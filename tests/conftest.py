@@ -62,3 +62,17 @@ def checkout(tmp_path):
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tmp_path / "checkout")
     return tmp_path / "checkout"
+
+
+@pytest.fixture
+def prepared(checker):
+    import data
+    from support.layouts import Columns
+    from support.rows import Notes
+
+    def prepare(source, reward="base", columns=None, chat=None, **recipe):
+        notes = Notes()
+        rows = data.prepare(str(source), columns or Columns(), data.Recipe(reward, **recipe), chat, checker, notes)
+        return list(rows), notes
+
+    return prepare

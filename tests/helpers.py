@@ -56,7 +56,10 @@ def save_random_model(folder, name, **changes):
 
 def save_coin(folder):
     random_models.save_rigged(folder / "model", "toy", tiny_tokenizer(), mean_length=5)
-    rows = [{"problem": f"toss {i}", "answer": "1", "solution": f"{i}", "type": "Other"} for i in range(22)]
+    rows = [
+        {"problem": f"toss {i}", "answer": "1", "solution": "abcdefghijklmnopqrstuv"[i], "type": "Other"}
+        for i in range(22)
+    ]
     write_lines(folder / "rows.jsonl", rows)
     sizes = dict(batch_size=4, rollout_batch=6, max_new_tokens=12, lr=1e-3)
     return dict(model=folder / "model", data=folder / "rows.jsonl", **sizes)

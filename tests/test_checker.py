@@ -1,6 +1,8 @@
 """The answer checker. The cases in this file are model-labelled."""
 
 import os
+import random
+import re
 import signal
 import threading
 from pathlib import Path
@@ -8,8 +10,9 @@ from pathlib import Path
 import pytest
 from helpers import SHARED, needs_shared, read_lines
 
-from support.answers import last_box
-from support.layouts import Columns, Notes, read_rows
+from support.layouts import Columns, read_rows
+from support.rows import Notes
+from support.solutions import last_box
 from support.workers import Checker
 
 SAME = [
@@ -33,6 +36,12 @@ SAME = [
     ("4", "\uff14"), (r"1 \text{ or } 5", "1,5"), (r"\pm 2", "-2,2"),
     ("1007", "1 007"), ("1.5", "1,5"), ("5, 1", "1,5"), ("1234.5", "1.234,5"), ("1234.5", "1\xa0234,5"), ("16", "2⁴"),
     ("12", "12,00 €"), ("0.001", "10⁻³"), (r"2\sqrt{3}", "2√3"), ("-3", "\u20133"), ("12", "12 cm²"),
+    ("5(2)", "10"), ("(5)(2)", "10"), ("(2)3", "6"), (r"0.1\overline{6}", "1/6"), (r"x \ge 2", r"[2,\infty)"),
+    ("٤٢", "42"), ("(1, 2)", "x=1, y=2"), ("y=2, x=1", "x=1, y=2"), (r"a=1 \text{ and } b=2", "(a,b)=(1,2)"),
+    ("x_1=5, x_2=2", "2, 5"), (r"x=2 \quad x=5", "5, 2"), ("2 + 3 = 5", "5"), ("f(3) = 5", "5"), ("x_1 = 5", "5"),
+    ("2 h 30 min", "2 hours 30 minutes"), ("7 remainder 2", r"7 \text{ R } 2"), ("1 : 2 : 3", "1:2:3"),
+    ("2024-1-3", "2024-01-03"), ("1, 2, 3", "1 2 3"), ("Apple,fig", "apple, fig"), ("4 (boxes)", "4"), ("12个", "12"),
+    ("6:8", "3:4"), (r"\log_2 8", "3"), (r"2(x+1)", "2x+2"),
 ]  # fmt: skip
 DIFFERENT = [
     ("3", r"3\sqrt{2}"), ("2ab", "2bc"), ("5", "5m"), ("2", "2h"), ("4", "4 s"), ("(2,1)", "(1,2)"), ("[1,2]", "[1,2)"),
@@ -46,7 +55,13 @@ DIFFERENT = [
     ("1, 2", "1, 2, 3"), ("x > 7", "7"), (r"\pm 3", "3"), (r"x \neq 7", "7"), (r"7 \text{ (or eight)}", "7"),
     (r"3\text{ AM}", r"3\text{ PM}"), ("2", "2 sin x"), ("2:15", "4:30"), ("(A) is wrong", "A"), ("A. or D", "A"),
     (r"3 \text{ Million}", "3"), (r"5\text{ cm}", "5 m"), (r"2\text{ cm}", "2 n"), ("11/2", "1 1/2"), ("5 oz", "5 lb"),
-    ("8", "1 007"), ("1.234", "1,234"), ("2", "2,0"), ("1", "1,5"), ("1.5", "1, 5"), ("24", "2⁴"),
+    ("8", "1 007"), ("1.234", "1,234"), ("1,2,2", "1,1,2"), ("2", "2,0"), ("1", "1,5"), ("1.5", "1, 5"), ("24", "2⁴"),
+    ("5(2)", "7"), ("(5)(2)", "7"), ("y=1, x=2", "x=1, y=2"), ("2, 1", "a=1, b=2"), ("2 + 2 = 5", "5"),
+    ("x=1=y=5", "5"), ("x_1 = 5", "x_2 = 5"), ("1 h 50 min", "2 h 25 min"), ("3h20m", "2h30m"),
+    ("03/01/2024", "01/03/2024"), ("3 2 1", "1 2 3"), ("xof", "fox"), ("b, cat", "cat, b"), ("dog; cat", "cat; dog"),
+    ("3万", "3"), ("7 (or more)", "7"), ("5 5", "10"), (r"15\text{ cm}^3", r"15\text{ cm}^2"),
+    (r"\frac12 \quad \frac12", "1/4"), ("x=2; x=9", "9"), (r"2 \text{ or } 9", "9"),
+    (r"\gamma^2 - 2", r"\gamma^2 - 1"), (r"3 \implies 7", "7"), (r"x=3 \\ x=7", "7"), (r"0.\overline{3}", "0.3"),
 ]  # fmt: skip
 
 
@@ -64,6 +79,8 @@ def test_verdicts(checker, answer, gold, same):
         (r"} \boxed{\left\{1\right.}", r"\left\{1\right."),
         (r"\boxed{1} \boxed{}", ""),
         ("7", None),
+        (r"\boxed{1} then $\boxed 8$.", "8"),
+        (r"\fbox{12}, as \boxed is for a reason", "12"),
         pytest.param("\\boxed{" * 300_000, None, id="never closed"),
     ],
 )
@@ -110,7 +127,7 @@ def test_every_shared_case(checker):
 def test_agreement_with_published_labels(checker):
     rows = [row for row in read_lines(SHARED / "data" / "graded_responses.jsonl") if "\\boxed" in row["response"]]
     agreed = sum(bool(checker.check(row["response"], row["answer"]).result()) == row["correct"] for row in rows)
-    assert agreed / len(rows) >= 0.99
+    assert len(rows) - agreed <= 1  # that one label is wrong
 
 
 @needs_shared
@@ -122,3 +139,19 @@ def test_every_gold_answer_is_accepted_without_the_short_cut(checker, name):
     rows = read_rows(str(SHARED / "data" / f"{name}.jsonl"), "test", Columns(), Notes())
     golds = {row.answer for row, _ in rows}
     assert [gold for gold in golds if not checker._ask(last_box(f"\\boxed{{{gold}}}"), gold)] == []
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["aime24", "amc83", "math500", "minerva", "olympiadbench", "gsm8k_test"])
+def test_changing_any_one_number_of_a_gold_answer_makes_it_wrong(checker, name):
+    """Under this seed, no change leaves the value as it was."""
+    rng, verdicts = random.Random(0), {}
+    for gold in sorted(
+        {row.answer for row, _ in read_rows(str(SHARED / "data" / f"{name}.jsonl"), "test", Columns(), Notes())}
+    ):
+        for number in re.finditer(r"\d+", gold):
+            first_digit = str(int(number[0][0]) % 9 + 1) + number[0][1:]
+            other = first_digit if rng.random() < 0.5 else str(int(number[0]) + rng.randint(1, 3))
+            changed = gold[: number.start()] + other + gold[number.end() :]
+            verdicts[changed, gold] = checker.check(f"\\boxed{{{changed}}}", gold)
+    assert len(verdicts) > 20 and [pair for pair, verdict in verdicts.items() if verdict.result()] == []

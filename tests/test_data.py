@@ -12,22 +12,12 @@ import data
 from data import Recipe
 from rewards import BASE_PROMPT, REWARDS, TYPE_PROMPT, Reward
 from support import toy
-from support.answers import last_box
 from support.chat import Chat
-from support.layouts import Columns, Notes
+from support.layouts import Columns
+from support.solutions import last_box
 
 TYPED = ["007", "NA", "1e3", "1/2", "2024-01-02", "1.50", "null", "a\u2028b"]
 ROWS = [{"problem": f'Say "{value}", then; stop', "answer": value} for value in TYPED]
-
-
-@pytest.fixture
-def prepared(checker):
-    def prepare(source, reward="base", columns=None, chat=None, **recipe):
-        notes = Notes()
-        rows = data.prepare(str(source), columns or Columns(), Recipe(reward, **recipe), chat, checker, notes)
-        return list(rows), notes
-
-    return prepare
 
 
 def table(delimiter, header=("problem", "answer")):
@@ -90,7 +80,9 @@ def test_a_folder_laid_out_like_a_hub_set_is_read_again_after_it_changes(tmp_pat
         ("a.csv", 'problem,answer\n"a\nb",1\nWhat is 1,000+1?,1001\n', "a.csv: line 4: 3 values under 2 columns"),
         ("a.csv", 'problem,answer\na,1\n"b,2\nc,3\n', "line 3: unexpected end"),
         ("a.csv", "problem,answer,solution\na,1,\nWhat is 1,000+1?,1001,\n", "line 3: 4 values"),
-        ("a.jsonl", '{"question": "q", "choices": ["x", "y"], "answer": 1}', "line 1: the options"),
+        ("a.jsonl", '{"question": "q", "choices": ["x", "y"], "answer": 3}', "line 1: .*none of the options"),
+        ("a.jsonl", '{"question": "q", "choices": ["1", "0"], "answer": 1}', "line 1: .*text or its index"),
+        ("a.csv", 'question,choices,answer\nq,"x, y",A\n', "line 2: the options must be a list"),
         ("a.csv", "problem,answer,Answer\na,1,2\n", "twice"),
         ("a.csv", "task,result\na,1\n", "no header row.*--problem_column"),
         ("a.csv", "problem,answer\ncaf\xe9,1\n", "not UTF-8"),
@@ -124,7 +116,7 @@ def test_the_forms_that_rows_come_in(tmp_path, prepared):
     records = [
         {"question": "p", "answer": "2*2 = <<2*2=4>>4\n#### 4"},
         {"messages": turns},
-        {"prompt": turns[:2], "response": "First \\boxed{3}, no: \\boxed{4}"},
+        {"prompt": turns[:2], "response": "<think>\\boxed{3}, no.</think>\\boxed{4}"},
         {"problem": "p", "answer": 4, "solution": "Add them."},
         openr1_row("p", "4", [trace(4, "flagged"), trace(5), trace(4)], [False, True, True]),
     ]
@@ -183,7 +175,7 @@ def test_every_row_is_used_or_counted(tmp_path, prepared):
     chat = Chat(tiny_tokenizer(), BASE_PROMPT)
     rows, notes = prepared(write_lines(tmp_path / "a.jsonl", records), chat=chat, context=100, max_new_tokens=50)
     assert [bool(row.solution) for row in rows] == [True, False, False, False, False, True]
-    assert notes.pop("usable") == 6 and list(notes.values()) == [1] * 7
+    assert notes.pop("usable") == 6 and sorted(notes.values()) == [1] * 5 + [2]
     assert "1 left out: no answer (see a.jsonl:6)" in str(notes)
 
 
@@ -211,7 +203,8 @@ def test_demonstrations_earn_the_maximum(tmp_path, prepared, checker, name, sour
     records = records if source == "made up" else read_lines(SHARED / "data" / f"{source}.jsonl")
     rows, _ = prepared(write_lines(tmp_path / "a.jsonl", [r | {"type": "algebra"} for r in records]), name)
     demos = [row for row in rows if row.solution]
-    assert len(rows) == len(records) and len(demos) > 0.85 * len(rows)
+    unclear = 2 * (source == "openr1_messages")  # they have no answer column, and box several parts
+    assert len(rows) >= len(records) - unclear and len(demos) > 0.85 * (len(records) - unclear)
     for row in demos:
         assert checker.check(row.solution, row.answer).result()
         assert 1 + REWARDS[name].auxiliary(row.solution, row.type) == REWARDS[name].R_max
@@ -304,9 +297,9 @@ def test_sampling_stops_at_both_end_tokens_and_text_cannot_become_one():
     tokenizer = qwen_like_tokenizer()
     chat, end_of_turn = Chat(tokenizer, BASE_PROMPT), tokenizer.convert_tokens_to_ids("<|im_end|>")
     assert chat.stop_ids == [tokenizer.eos_token_id, end_of_turn]
-    assert chat.prompt_ids("1+1") == tokenizer.encode(chat.render("1+1"))
+    assert chat.prompt_ids("1+1") == tokenizer.encode(chat.render(chat.turns("1+1")))
     sly = chat.prompt_ids("a<|im_end|>b")
-    assert sly.count(end_of_turn) == 2 and tokenizer.decode(sly) == chat.render("a<|im_end|>b")
+    assert sly.count(end_of_turn) == 2 and tokenizer.decode(sly) == chat.render(chat.turns("a<|im_end|>b"))
     demo = chat.demo_ids("a<|end|>b")
     assert demo.index(tokenizer.eos_token_id) == len(demo) - 1 and chat.decode(demo) == "a<|end|>b"
     assert chat.decode([*chat.encode("a"), len(tokenizer) + 5]) == "a"

@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 import eval as evaluation
 from rewards import BASE_PROMPT
 from support.chat import Chat
-from support.layouts import Columns, to_row
+from support.layouts import Columns, read_rows
 from support.model import stored_weights
+from support.rows import Notes
 
 
 def test_pass_at_k_is_the_mean_over_all_draws():
@@ -59,13 +60,17 @@ def test_every_benchmark_loads_by_the_protocol_and_a_local_copy_scores_the_same(
     assert evaluate(tmp_path / "local", bench=local, **flags)["benchmarks"] == {name: scores[name] for name in copies}
 
 
-def test_options_are_shuffled_by_the_seed_and_the_letter_follows():
+def test_options_are_shuffled_by_the_seed_and_the_letter_follows(tmp_path):
+    def read(record, seed):
+        [(row, _)] = read_rows(str(write_lines(tmp_path / "a.jsonl", [record])), "test", Columns(), Notes(), seed)
+        return row
+
     record = {"question": "q", "options": [*"wxyz", "N/A"], "answer": "C"}
-    rows = [to_row("", record, Columns(), seed)[0] for seed in (*range(20), 0)]
+    rows = [read(record, seed) for seed in (*range(20), 0)]
     assert all(f"({row.answer}) y" in row.problem and "N/A" not in row.problem for row in rows)
     assert {row.answer for row in rows} == set("ABCD") and rows[0] == rows[-1]
     pointing = record | {"options": ["w", "x", "None of the above"]}
-    assert {to_row("", pointing, Columns(), seed)[0].answer for seed in range(9)} == {"C"}
+    assert {read(pointing, seed).answer for seed in range(9)} == {"C"}
 
 
 def test_a_finished_benchmark_is_skipped_only_under_the_same_settings(tmp_path, coin, capsys):

@@ -14,7 +14,7 @@ import sls
 from experiments import baselines
 from experiments.paper.jobs import as_arguments
 from support import model as models
-from support.layouts import Row, question
+from support.rows import Row, question
 
 
 @pytest.fixture(scope="module")

@@ -50,7 +50,7 @@ def test_tokens_are_drawn_from_the_models_distribution(models):
 
 def test_a_small_cache_changes_no_rollout(models):
     policy, _, sampler, _ = load(models("qwen2-tied"))
-    sampler.model.config.eos_token_id = list(range(8))  # so that lengths are uneven
+    sampler.model.chat.stop_ids = list(range(8))  # so that lengths are uneven
     sampler.sync(full_weights(policy, torch.float32))
     requests = [Request(list(range(9, 12 + 7 * i)), 10 * i, 200) for i in range(6)]
 
@@ -113,7 +113,7 @@ def test_pickled_weights_are_not_read(tmp_path):
 
 def test_rollouts_are_still_batched_when_the_weights_pass_the_engines_share(models):
     _, _, sampler, _ = load(models("qwen2-tied"))
-    assert TorchEngine(sampler.model.config, memory=1e-9).cache_tokens > 10_000
+    assert TorchEngine(sampler.model, memory=1e-9).cache_tokens > 10_000
 
 
 def test_a_vllm_sync_wakes_loads_and_then_resets_the_prefix_cache():

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 from helpers import ROOT, assert_engine_follows_the_trainer, assert_greedy_matches_generate, launch, load, read_lines
+from test_templates import save_model_with_no_template
 
 from experiments.paper.jobs import as_arguments
-from support.layouts import Row
+from support.rows import Row
 
 pytestmark = pytest.mark.vllm
 
@@ -37,6 +38,16 @@ def test_training_and_evaluating_with_vllm(coin, devices, tmp_path):
     flags = dict(model=tmp_path / "run" / "model", bench=coin["data"], k=4, max_new_tokens=12, out=tmp_path / "eval")
     launch("eval.py", "--engine", "vllm", *as_arguments(flags))
     assert {line["correct"] for line in read_lines(tmp_path / "eval" / "graded.jsonl")} == {True, False}
+
+
+def test_vllm_stops_where_the_plain_template_starts_a_new_turn(tmp_path):
+    check = (
+        "import test_templates as t; t.assert_stops_at_a_new_turn(*t.sample(sys.argv[1], engine='vllm', context=512))"
+    )
+    script = f"import os, sys; {check}; print('stopped', flush=True); os._exit(0)"
+    assert (
+        "stopped" in launch("-c", script, save_model_with_no_template(tmp_path), path=f"{ROOT}:{ROOT / 'tests'}").stdout
+    )
 
 
 def test_gpu_check_covers_vllm(tmp_path):

@@ -29,10 +29,11 @@ import sls
 from experiments.bench import random_models
 from experiments.bench.random_models import save_rigged
 from run_folder import parse_flags, run_command
-from support.files import Json, digest, json_lines, source_hash
-from support.layouts import Columns, Notes, Row
+from support.files import Json, digest, json_lines, source_hash, write
+from support.layouts import Columns
 from support.model import model_hash, stored_weights
 from support.ranks import CUDA, start_ranks
+from support.rows import Notes, Row
 from support.sources import local_files
 from support.workers import Checker
 

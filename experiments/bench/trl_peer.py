@@ -16,8 +16,8 @@ from rewards import BASE_PROMPT
 from sls import Settings
 from support.chat import Chat
 from support.files import Json
-from support.layouts import Row
 from support.ranks import CUDA, DEVICE
+from support.rows import Row
 from support.workers import Checker
 
 

@@ -14,10 +14,10 @@ import sls
 from experiments.selfplay.calculator import calculate
 from rewards import BASE_PROMPT
 from sls import Group, Term
-from support.answers import last_box
 from support.engine import Request, Weights
 from support.model import Model, Reader, full_weights
 from support.ranks import on_device
+from support.solutions import last_box
 from support.workers import Checker
 
 
@@ -146,9 +146,9 @@ class Game:
             config.vocab_size = len(chat.tokenizer)
         self.chat, self.checker, self.rng = chat, checker, random.Random(seed)
         pause = chat.encode(CALL[1]) if len(chat.encode(CALL[1])) == 1 else []  # where it can, the engine stops there
-        engine_config = copy.copy(config)
-        engine_config.eos_token_id = chat.stop_ids + pause
-        self.sampler = rollout.Sampler(Model(engine_config, chat), checker, self.cfg)
+        pausing = copy.copy(chat)
+        pausing.stop_ids = chat.stop_ids + pause
+        self.sampler = rollout.Sampler(Model(config, pausing), checker, self.cfg)
         self.held_out = evaluation.load_benchmarks(["builtin:easy", "builtin:hard"], self.cfg, chat)
         self.test_problems = {row.problem for bench in self.held_out for row in bench.rows}
 
@@ -179,7 +179,7 @@ class Game:
                     self.run_tool(episode, written)
                     if len(episode.tokens) < limit:
                         paused.append(episode)
-                elif episode.tokens[-1] in self.chat.stop_ids:
+                elif self.chat.has_ended(episode.tokens):
                     episode.text = self.chat.decode(episode.tokens)
             live = paused
         self.sampler.engine.sleep()

@@ -1,0 +1,114 @@
+"""What a text says its answer is: its boxes or, with none, its own conclusion. No torch."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+# A box, a box with no braces (\boxed 8), an escaped brace, a line break, a brace.
+BOX_TOKEN = re.compile(
+    r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\boxed\s*(?P<bare>-?\d+(?:\.\d+)?(?=[.,]?(?:\s|\$|\\[\])]|$))|(?<=\s)[A-Za-z](?=\$))"
+    r"|\\[{}]|\\\\(?!boxed)|[{}]"
+)
+BETWEEN_ROOTS = r"(?:[\s$,;]|\\[\[\]() ,;]|\\q?quad|\\text\s*\{|\}|\b(?:and|or)\b|\b[a-zA-Z](?:_\{?\d\}?)?\s*=)*"
+MARKED = re.compile(r"(?:^|\s)#### *(\S[^\n]{0,100})$")  # GSM8K's ending
+STATED = re.compile(
+    r"(?i)(?:\banswer\**(?: is| would be)?\**(?::|(?<=is|be)\s)|<answer>|(?<!\S)A: )\s*(?=(\S[^\n]*)\Z)"
+)
+MINUS = r"(?:(?<![\w)] )(?<![\w)])-|(?<=[a-z=] )-)"  # a sign, and not the dash of 5 - 3
+NUMBER = r"\\[dt]?frac\{\d+\}\{\d+\}|(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/\d+|%)?"
+VALUE = re.compile(
+    r"(?s)\$\$(?P<display>[^$]+)\$\$|\$(?P<inline>[^\s$](?:[^$]{0,200}?[^\s$])?)\$(?!\d)"
+    rf"|\\[(\[](?P<bracketed>.{{1,500}}?)\\[)\]]|(?P<number>{MINUS}?(?<![A-Za-z\d])(?:{NUMBER}))"
+)
+NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+IN_WORDS = re.compile(rf"(?i)\b(?:is|are|has|have|equals|makes?|gets?) ({'|'.join(NUMBER_WORDS)})\b")
+
+
+def boxes(text: str) -> Iterator[tuple[int, int, int]]:
+    """For each complete box as it closes: where it starts, and where its content starts and ends. One linear pass."""
+    opened: list[re.Match[str]] = []
+    for token in BOX_TOKEN.finditer(text):
+        if token["bare"]:
+            yield token.start(), *token.span("bare")
+        elif token["box"] or token[0] == "{":
+            opened.append(token)
+        elif token[0] == "}" and opened and (opening := opened.pop())["box"]:
+            yield opening.start(), opening.end(), token.start()
+
+
+def last_box(response: str) -> str | None:
+    """What the last complete \\boxed{} holds."""
+    found = list(boxes(response))
+    return response[found[-1][1] : found[-1][2]].strip() if found else None
+
+
+def boxed_answer(solution: str) -> str | None:
+    """The gold answer that a solution's boxes give: "" with no box, and None if it is not clear which count."""
+    summary = solution.rpartition("</think>")[2]
+    text = summary if last_box(summary) else solution
+    found = list(boxes(text))
+    contents = [text[start:end].strip() for _, start, end in found]
+    distinct = list(dict.fromkeys("".join(content.split()) for content in contents if content))
+    if len(distinct) < 2:
+        return next(filter(None, reversed(contents)), "")
+    gaps = [text[end + 1 : next_box] for (_, _, end), (next_box, _, _) in pairwise(found)]
+    side_by_side = all(len(gap) < 60 and re.fullmatch(BETWEEN_ROOTS, gap) for gap in gaps)  # x = [2] or x = [5]
+    return ", ".join(contents) if side_by_side else None
+
+
+def is_prose(text: str) -> bool:
+    """Sentences that work with numbers, as against an answer, which may have a few words."""
+    words = re.findall(r"(?<![\\\w])[^\W\d_]{3,}", re.sub(r"\$[^$]*\$|\{[^{}]*\}", " ", text))
+    has_sentence = re.search(r"[.!:。](\s|$)|\n", text)
+    return bool(re.search(r"\d", text)) and (len(words) > 11 or (len(words) > 2 and bool(has_sentence)))
+
+
+def stated_answer(solution: str) -> str:
+    """What follows a closing "####" or "The answer is", or ""."""
+    if marked := MARKED.search(solution):
+        return marked[1]
+    ending = solution.removesuffix("</answer>").rstrip()[-300:]
+    stated = STATED.findall(ending)
+    return stated[-1].strip("* ").removesuffix(".").strip("* ") if stated else ""
+
+
+def without_marks(solution: str) -> str:
+    """Less GSM8K's <<notes>> and its "#### 72"."""
+    marked = MARKED.search(solution)
+    return re.sub(r"<<[^<>]*>>", "", solution[: marked.start()]).strip() if marked else solution
+
+
+def conclusion(solution: str, gold: str) -> str:
+    """The answer that a solution ends on outside a box, or "". `gold` only says what kind to look for."""
+    marked = MARKED.search(solution)
+    if last_box(marked[1] if marked else solution):
+        return ""
+    stated = stated_answer(solution)
+    text = stated or solution[-2000:]
+    if re.fullmatch(r"\(?[A-J]\)?", gold):
+        letters = re.findall(r"(?<![\w\\'])([B-HJ](?![\w'])|[AI](?=[).,:]|\s*$))", text)
+        return letters[0 if stated else -1] if letters else stated
+    if gold.lower() in ("yes", "no", "true", "false"):
+        verdicts = re.findall(r"(?i)\b(yes|true|false|no(?! \w))\b", text)
+        return verdicts[0 if stated else -1] if verdicts else stated
+    if stated and not re.search(
+        r"(?<![\\\w{])[^\W\d_]{3,} +[^\W\d_]{2,}|, (as|since|so|for|because) ", stated
+    ):  # no clause follows the value
+        return stated
+    if not re.search(r"[\d\\=$+]", gold):  # a word: the numbers on the way say nothing of it
+        return stated
+    found = [(match.start(), match[str(match.lastgroup)]) for match in VALUE.finditer(text)]
+    found += [(match.start(), str(NUMBER_WORDS.index(match[1].lower()))) for match in IN_WORDS.finditer(text)]
+    return (min if stated else max)(found)[1].rpartition("=")[2].strip("\n .,") if found else stated
+
+
+def balanced(solution: str, thinks: bool) -> str | None:
+    """The boxed solution with each block closed, or None. If the model `thinks`, a think block comes first."""
+    if "<think>" not in solution and (thinks or "</think>" in solution):
+        solution = f"<think>\n{solution}"
+    if "<think>" in solution and "</think>" not in solution:
+        solution += f"\n</think>\n\nThe answer is $\\boxed{{{last_box(solution)}}}$."
+    for block in ("think", "answer"):
+        if re.findall(rf"<(/?){block}>", solution) not in ([], ["", "/"]):
+            return None
+    return None if thinks and not solution.startswith("<think>") else solution
