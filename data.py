@@ -5,7 +5,6 @@ python data.py mine.csv     # prints the rows that training would get; the summa
 
 import argparse
 import json
-import os
 import re
 import signal
 import sys
@@ -18,14 +17,15 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+import rewards
 from rewards import REWARDS, TAGS
 from run_folder import run_command
 from support import sources
 from support.chat import Chat
-from support.console import printable, say
-from support.files import cache_folder, digest, locked, read_sealed, replacing, source_hash, write_sealed
+from support.console import printable
+from support.files import digest, source_hash
 from support.layouts import COLUMNS, TYPES, Columns, Offer, in_chunks, read_rows
-from support.rows import Notes, Row, question
+from support.rows import Notes, Row, RowFile, cached_rows, question
 from support.solutions import balanced, conclusion, last_box, without_marks
 from support.workers import Checker
 
@@ -51,13 +51,12 @@ def write_up(row: Row, solution: str, recipe: Recipe, thinks: bool) -> tuple[str
             return "", "is not a think block and then a boxed summary"  # Appendix A (ii)
         if re.search(r"https?://|www\.", row.problem + solution):
             return "", "has a hyperlink"  # Appendix A (iv)
-    solution = without_marks(solution)
-    if last_box(solution) is None:
-        solution += "\nThe answer is $\\boxed{" + re.sub(r"(?<!\\)\$", "", row.answer) + "}$."
     reward = REWARDS[recipe.reward]
+    if reward.reads_boxes and last_box(solution := without_marks(solution)) is None:
+        solution += "\nThe answer is $\\boxed{" + re.sub(r"(?<!\\)\$", "", row.answer) + "}$."
     if reward.demonstrate:
         solution = reward.demonstrate(solution, row.type)
-    if (demo := balanced(solution, thinks)) is None:
+    if (demo := balanced(solution, thinks, reward.reads_boxes)) is None:
         return "", "has tags that do not pair up"
     if reward.demonstrate and demo != solution:  # a block was closed, after the reward's own ending
         demo = reward.demonstrate(demo, row.type)
@@ -86,16 +85,17 @@ def demonstrations(
     offers: list[Offer], recipe: Recipe, chat: Chat | None, checker: Checker
 ) -> tuple[dict[int, str], dict[int, str]]:
     """By row: the first solution that is well formed, is right and fits; and the fault of the one that got furthest."""
+    reward = REWARDS[recipe.reward]
     faults, checks = {}, []
     for i, (row, solutions) in enumerate(offers):
         for solution in solutions:
             demo, faults[i] = write_up(row, solution, recipe, thinks=bool(chat and chat.opening))
             if demo:  # the box that we gave it proves nothing, so its own conclusion must be right too
-                own = conclusion(solution, row.answer)
+                own = reward.reads_boxes and conclusion(solution, row.answer)
                 claims = [demo, f"\\boxed{{{own}}}"] if own else [demo]
-                checks.append((i, demo, [checker.check(claim, row.answer) for claim in claims]))
-    faults |= {i: "ends on another answer" for i, _, _ in checks}
-    right = [(i, demo) for i, demo, verdicts in checks if all(each.result() for each in verdicts)]  # Appendix A (i)
+                checks.append((i, demo, [checker.grade(claim, row) for claim in claims]))
+    faults |= {i: "ends on another answer" if reward.reads_boxes else "does not earn full marks" for i, _, _ in checks}
+    right = [(i, demo) for i, demo, grades in checks if all(r.result() == reward.core_high for r in grades)]  # A (i)
     faults |= {i: "is too long" for i, _ in right}
     fitting = list(compress(right, fits([(offers[i][0], demo) for i, demo in right], recipe, chat)))
     return dict(reversed(fitting)), faults
@@ -105,7 +105,8 @@ def prepare(
     source: str, columns: Columns, recipe: Recipe, chat: Chat | None, checker: Checker, notes: Notes
 ) -> Iterator[Row]:
     """The source's usable rows, each with its demonstration if it has one."""
-    stream = tqdm(read_rows(source, "train", columns, notes), f"Preparing {source}", unit=" rows", delay=2)
+    rows = read_rows(source, "train", columns, notes, boxes=REWARDS[recipe.reward].reads_boxes)
+    stream = tqdm(rows, f"Preparing {source}", unit=" rows", delay=2)
     for offers in in_chunks(stream):  # to keep all the checker's and tokenizer's threads busy
         demos, faults = demonstrations(offers, recipe, chat, checker)
         has_room = fits([(row, "") for row, _ in offers], recipe, chat)
@@ -127,43 +128,14 @@ def prepare(
 
 
 def cached(source: str, columns: Columns, recipe: Recipe, chat: Chat, checker: Checker) -> Path:
-    """A file of the prepared rows, with their notes and its hash beside it. Other runs wait for it."""
+    """A file of the prepared rows, made once for all that decides them."""
     settings = [source, recipe, [columns.names(column) for column in COLUMNS], version("math-verify")]
-    key = digest([repr(settings), *sources.files(source, "train"), chat.fingerprint(), source_hash(__file__)])
-    path = cache_folder() / f"{key}.jsonl"
-    with locked(path.with_suffix(".lock")):
-        if about := read_sealed(path.with_suffix(".json")):
-            if about["hash"] == digest([path]):
-                return path
-            say(f"{path} is damaged, so {source} is prepared again.")
-        notes = Notes()
-        with replacing(path) as file:
-            file.writelines(json.dumps(row) + "\n" for row in prepare(source, columns, recipe, chat, checker, notes))
-        write_sealed(path.with_suffix(".json"), {"hash": digest([path]), "notes": str(notes)})
-    return path
+    tokens = [chat.fingerprint(), chat.system_prompt]
+    key = digest([repr(settings), *sources.files(source, "train"), *tokens, source_hash(__file__, recipe.reward)])
+    return cached_rows(key, lambda notes: prepare(source, columns, recipe, chat, checker, notes))
 
 
 # ---- Drawing and mixing (Appendix A and Table 6) ---------------------------------------------------------
-
-
-class RowFile:
-    """Prepared rows, left on disk and read by their number."""
-
-    def __init__(self, path: Path) -> None:
-        self.file = open(path, "rb")  # noqa: SIM115
-        self.offsets = np.cumsum([0, *map(len, self.file)])
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __iter__(self) -> Iterator[Row]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __getitem__(self, i: int) -> Row:
-        return Row(*json.loads(self.line(i)))
-
-    def line(self, i: int) -> str:
-        return os.pread(self.file.fileno(), self.offsets[i + 1] - self.offsets[i], self.offsets[i]).decode()
 
 
 def draw(path: Path, limit: int | None, benchmarks: list[set[str]]) -> tuple[Iterator[str], int]:
@@ -216,26 +188,26 @@ def stock_phrases() -> list[str]:
     """What prompts and demonstrations repeat word for word. The tiny model has a token for each."""
     tags = [f"{TAGS[0]}\n", f"\n{TAGS[1]}\n", f"{TAGS[2]}\n", f"\n{TAGS[3]}"]
     endings = [f"\nThis is a {label} question." for label in TYPES]
-    return [reward.system_prompt for reward in REWARDS.values()] + tags + endings
+    return [reward.system_prompt for reward in rewards.built_in().values()] + tags + endings
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sources", nargs="+", metavar="FILE", help="files, folders or Hub ids")
-    parser.add_argument("--reward", choices=REWARDS, default="base", help="the reward that solutions must earn")
+    parser.add_argument("--reward", default="base", help="what solutions must earn: base, format, type or FILE.py")
     for column in COLUMNS:
         parser.add_argument(f"--{column}_column", help=f"the {column} column's name, or a path such as a.b")
     args = parser.parse_args()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
-    columns, checker = Columns(*(getattr(args, f"{column}_column") for column in COLUMNS)), Checker()
-    for source in args.sources:
-        notes = Notes()
-        for row in prepare(source, columns, Recipe(args.reward), None, checker, notes):
-            fields: dict[str, object] = {"problem": row.problem, "answer": row.answer, "solution": row.solution or None}
-            fields |= {"history": row.history} if row.history else {}
-            print(json.dumps(fields | ({"type": row.type} if args.reward == "type" else {})))
-        print(printable(f"{source}: {notes}"), file=sys.stderr)
-    checker.close()
+    columns = Columns(*(getattr(args, f"{column}_column") for column in COLUMNS))
+    with rewards.start_checker(args.reward) as checker:
+        for source in args.sources:
+            notes = Notes()
+            for row in prepare(source, columns, Recipe(args.reward), None, checker, notes):
+                more = {"type": args.reward == "type" and row.type, "history": row.history, "extra": row.extra}
+                fields = {"problem": row.problem, "answer": row.answer, "solution": row.solution or None}
+                print(json.dumps(fields | {name: value for name, value in more.items() if value}))
+            print(printable(f"{source}: {notes}"), file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,7 @@ import math
 import random
 import sys
 from collections.abc import Iterable
-from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
@@ -20,17 +19,19 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 import data
-from rewards import REWARDS, format_reward, type_reward
-from rollout import Problem, Sampler, Shared, open_model
+import rewards
+from rewards import REWARDS, Reward, format_reward, type_reward
+from rollout import Problem, Sampler, open_model
 from run_folder import claim, parse_flags, run_command
 from support.chat import Chat
 from support.console import RANK, WORLD, require, say
 from support.engine import Weights
 from support.files import Json, digest, read_sealed, source_hash, write_sealed
+from support.flags import Shared
 from support.inputs import Inputs
 from support.layouts import Columns, read_responses, read_rows
-from support.model import model_hash, stored_weights
-from support.ranks import barrier, from_rank_0, gather, gather_lists, require_usable_gpus, start_ranks
+from support.model import model_hash, stored_weights, trained_with
+from support.ranks import from_rank_0, gather, gather_lists, require_usable_gpus, start_ranks
 from support.results import refuse_foreign, write_results
 from support.rows import Notes, Row, question, question_and_answer
 from support.solutions import last_box
@@ -62,7 +63,7 @@ class Settings(Shared):
     bench: list[str] = field(default_factory=list)  # names, files, NAME=FILE or Hub ids; the paper's six if none
     responses: str | None = None  # grade this file's rows of {response, answer} instead, with no model
     out: str = "runs/eval"  # gets results.json and graded.jsonl
-    reward: str | None = None  # whose system prompt to use: the one that the model was trained with, or base
+    reward: str | None = None  # a name or FILE.py, for its prompt and verifier: the model's own, or base
     k: int | None = None  # responses per problem: 32 for AIME and AMC, 1 for the rest
     temperature: float = TEMPERATURE  # 0 is greedy
     limit: int | None = None  # score only this many problems of each benchmark, drawn at random
@@ -96,25 +97,27 @@ def name_and_source(spec: str) -> tuple[str, str]:
     return Path(spec).stem if Path(spec).exists() else spec, spec
 
 
-def read_benchmark(source: str, cfg: Shared) -> list[Row]:
+def read_benchmark(source: str, cfg: Shared, boxes: bool) -> list[Row]:
     if source.isidentifier() and not Path(source).exists():
         sys.exit(f"--bench {source} is neither a file nor one of {', '.join(BENCHMARKS)}.")
     ours = source in BENCHMARKS.values() or source.startswith("builtin:")  # the column flags are for users' files
     notes = Notes()
-    rows = [row for row, _ in read_rows(source, "test", Columns() if ours else cfg, notes, cfg.seed)]
+    rows = [row for row, _ in read_rows(source, "test", Columns() if ours else cfg, notes, cfg.seed, boxes)]
     if notes or not ours:
         say(f"{source}: {notes}")
     return rows
 
 
-def load_benchmarks(specs: list[str], cfg: Shared, chat: Chat, kept: Inputs | None = None) -> list[Benchmark]:
+def load_benchmarks(
+    specs: list[str], cfg: Shared, chat: Chat, reward: str = "base", kept: Inputs | None = None
+) -> list[Benchmark]:
     """Loads them all before any slow work, so that one that is missing is known at once."""
     benchmarks: dict[str, Benchmark] = {}
     for name, source in map(name_and_source, specs):
         if name in benchmarks:
             sys.exit(f"--bench has two benchmarks called {name}. Name them: NAME=FILE.")
         try:
-            read = partial(read_benchmark, source, cfg)
+            read = partial(read_benchmark, source, cfg, REWARDS[reward].reads_boxes)
             rows = kept.benchmark(source, read) if kept else read()
         except SystemExit as stop:
             if source != BENCHMARKS["gpqa"] or not isinstance(stop.code, str):
@@ -146,34 +149,29 @@ def count_trained_on(benchmarks: list[Benchmark], training: Iterable[Row]) -> li
     return [bench._replace(trained_on=sum(question(row) in asked for row in bench.rows)) for bench in benchmarks]
 
 
-def graded_line(problem: int, row: Row, response: str, verdict: bool | None) -> Json:
-    return {
-        "problem": problem,
-        "id": row.id,
-        "response": response,
-        "answer": row.answer,
-        "boxed": last_box(response),
-        "correct": bool(verdict),
-        "killed": verdict is None,
-        "format": format_reward(response) / REWARDS["format"].high,
-        "type": type_reward(response, row.type) if row.type else None,
-    }
+def graded_line(problem: int, row: Row, response: str, r: float | None, reward: Reward) -> Json:
+    line: Json = {"problem": problem, "id": row.id, "question": row.problem, "response": response, "answer": row.answer}
+    line |= {"correct": r == reward.core_high, "killed": r is None, "core_reward": reward.earned(r)}
+    if reward.reads_boxes:
+        line["boxed"] = last_box(response)
+    line["format"] = format_reward(response) / REWARDS["format"].high
+    line["type"] = type_reward(response, row.type) if row.type else None
+    return line
 
 
 def run_benchmark(sampler: Sampler, bench: Benchmark, temperature: float) -> list[Json]:
     """A graded line per response, in the order of the problems. The engine must be awake."""
     chat = sampler.model.chat
-    problems = [
-        Problem(chat.prompt_ids(r.problem, r.history), r.answer, f"{i} {r.problem}") for i, r in enumerate(bench.rows)
-    ]
-    samples = sampler.sample(problems, bench.k, temperature)
+    problems = [Problem(chat.prompt_ids(r.problem, r.history), r, f"{i} {r.problem}") for i, r in enumerate(bench.rows)]
+    samples = sampler.sample(problems, bench.k, temperature, sampler.cfg.top_p)
     bar = tqdm(samples, bench.name, math.ceil(len(problems) / WORLD), leave=False, disable=RANK > 0, delay=5)
     pending = [  # without the token ids, which would take gigabytes on a large benchmark
-        (i, text, verdict, {"cut_off": not chat.has_ended(sampled.tokens), "tokens": len(sampled.tokens)})
+        (i, text, r, {"cut_off": not chat.has_ended(sampled.tokens), "tokens": len(sampled.tokens)})
         for i, responses in bar
-        for sampled, text, verdict in responses
+        for sampled, text, r in responses
     ]
-    lines = [graded_line(i, bench.rows[i], text, verdict.result()) | more for i, text, verdict, more in pending]
+    reward = REWARDS[sampler.reward]
+    lines = [graded_line(i, bench.rows[i], text, r.result(), reward) | more for i, text, r, more in pending]
     return sorted(gather_lists(lines), key=lambda line: line["problem"])
 
 
@@ -201,7 +199,8 @@ def scores(lines: list[Json]) -> Json:
         "stderr": standard_error(list(map(fmean, verdicts))),
         "format_stderr": standard_error([fmean(line["format"] for line in own) for own in problems.values()]),
         "pass_at": {str(j): fmean(pass_at(j, len(v), sum(v)) for v in verdicts) for j in ks},
-        "no_box": fmean(not line["boxed"] for line in lines),
+        "core_reward": fmean(line["core_reward"] for line in lines),
+        "no_box": fmean(not line["boxed"] for line in lines) if "boxed" in lines[0] else None,
         "checks_killed": sum(line["killed"] for line in lines),
     }
     for key in ("cut_off", "format", "type", "tokens"):
@@ -219,7 +218,7 @@ def quick(sampler: Sampler, weights: Weights, benchmarks: list[Benchmark], limit
     sampler.engine.sleep()
     table = {bench.name: scores([next(lines) for _ in bench.rows]) for bench in subsets}
     metrics: Json = {f"eval_accuracy/{name}": result["accuracy"] for name, result in table.items()}
-    for key in ("accuracy", "format", "type"):
+    for key in ("accuracy", "core_reward", "no_box", "cut_off", "format", "type"):
         values = [result[key] for result in table.values() if result[key] is not None]
         metrics[f"eval_{key}"] = fmean(values) if values else None
     metrics["eval_trained_on"] = sum(bench.trained_on or 0 for bench in benchmarks)  # above 0, it is not held out
@@ -227,7 +226,7 @@ def quick(sampler: Sampler, weights: Weights, benchmarks: list[Benchmark], limit
     return metrics
 
 
-def report(out: Path, graded: dict[str, list[Json]], settings: Json, benchmarks: list[Benchmark]) -> None:
+def report(out: Path, graded: dict[str, list[Json]], settings: Json, benchmarks: list[Benchmark]) -> Json:
     table = {name: scores(lines) for name, lines in graded.items()}
     for bench in benchmarks:
         table[bench.name]["trained_on"] = bench.trained_on
@@ -235,18 +234,23 @@ def report(out: Path, graded: dict[str, list[Json]], settings: Json, benchmarks:
     if table.keys() >= set(IN_DISTRIBUTION):
         results["in_distribution_average"] = fmean(table[name]["accuracy"] for name in IN_DISTRIBUTION)
     write_results(out, results, graded)
+    return table
 
 
 def evaluate(
     sampler: Sampler, weights: Weights, version: str, benchmarks: list[Benchmark], temperature: float, out: Path
-) -> None:
+) -> Json:
     """Runs the benchmarks that out/scored does not hold for this `version` of the weights, and reports them all."""
+    if not benchmarks:
+        return {}
     cfg = sampler.cfg
     config, chat = sampler.model
     settings = {
-        name: getattr(cfg, name) for name in ("engine", "dtype", "rope_theta", "context", "max_new_tokens", "seed")
+        name: getattr(cfg, name)
+        for name in ("engine", "dtype", "rope_theta", "context", "max_new_tokens", "seed", "top_p")
     }
-    settings |= dict(temperature=temperature, reward=config.sls_reward, weights=version, source=source_hash(__file__))
+    settings |= dict(temperature=temperature, weights=version, source=source_hash(__file__, sampler.reward))
+    settings |= dict(reward=config.sls_reward, system_prompt=chat.system_prompt)
     (out / "scored").mkdir(parents=True, exist_ok=True)
     graded = {}
     awake = False
@@ -267,26 +271,24 @@ def evaluate(
             if RANK == 0:
                 write_sealed(path, stored)
         graded[bench.name] = stored["lines"] if stored else []
-    if RANK == 0:
-        report(out, graded, {"model": getattr(cfg, "model", None)} | settings, benchmarks)
+    return from_rank_0(lambda: report(out, graded, {"model": getattr(cfg, "model", None)} | settings, benchmarks))
 
 
 def evaluate_stored(name: str, sampler: Sampler, benchmarks: list[Benchmark], temperature: float, out: Path) -> None:
     weights = stored_weights(name, sampler.model.config, sampler.cfg.seed)  # first, to notice a save during the hash
     evaluate(sampler, weights, from_rank_0(lambda: model_hash(name)), benchmarks, temperature, out)
-    barrier()  # no rank leaves while another still needs it
 
 
-def grade_file(path: str, cfg: Settings, checker: Checker) -> list[Json]:
+def grade_file(path: str, cfg: Settings, reward: Reward, checker: Checker) -> list[Json]:
     """A list of responses, or rows with the same problem and answer, count as one problem's k responses."""
     problems: dict[object, int] = {}
     pending = []
-    for benchmark, row, responses in read_responses(path, cfg):
+    for benchmark, row, responses in read_responses(path, cfg, reward.reads_boxes):
         i = problems.setdefault((benchmark, question_and_answer(row) if row.problem else row.id), len(problems))
-        pending += [(i, row, response, checker.check(response, row.answer)) for response in responses]
+        pending += [(i, row, response, checker.grade(response, row)) for response in responses]
     if not pending:
         sys.exit(f"{path} has no rows.")
-    return [graded_line(i, row, response, verdict.result()) for i, row, response, verdict in pending]
+    return [graded_line(i, row, response, r.result(), reward) for i, row, response, r in pending]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -299,19 +301,23 @@ def main(argv: list[str] | None = None) -> None:
         (not overwrites, f"--out {out} would overwrite --responses. Choose another folder."),
     )
     refuse_foreign(out)
-    with closing(Checker()) as checker:
+    reward, prompt = (
+        trained_with(cfg.model, cfg.reward, rewards.built_in()) if cfg.model else (cfg.reward or "base", None)
+    )
+    cfg = replace(cfg, system_prompt=prompt if cfg.system_prompt is None else cfg.system_prompt)
+    with rewards.start_checker(reward) as checker:
         if cfg.responses and RANK == 0:
-            graded = {Path(cfg.responses).stem: grade_file(cfg.responses, cfg, checker)}
+            graded = {Path(cfg.responses).stem: grade_file(cfg.responses, cfg, REWARDS[reward], checker)}
             with claim(out):
                 report(out, graded, {"responses": cfg.responses}, [])
         elif name := cfg.model:
             require_usable_gpus()
             start_ranks()
-            model, cfg = open_model(name, cfg.reward, cfg)
+            model, cfg = open_model(name, reward, cfg)
             say(f"Model   {name}: context {cfg.context:,}, RoPE theta {cfg.rope_theta:,.0f}, {cfg.dtype}")
-            benchmarks = from_rank_0(lambda: load_benchmarks(cfg.bench or PAPER, cfg, model.chat))
+            benchmarks = from_rank_0(lambda: load_benchmarks(cfg.bench or PAPER, cfg, model.chat, reward))
             benchmarks = [bench.subset(cfg.limit)._replace(k=cfg.k or bench.k) for bench in benchmarks]
-            sampler = Sampler(model, checker, cfg, [row for bench in benchmarks for row in bench.rows])
+            sampler = Sampler(model, checker, cfg, reward, [row for bench in benchmarks for row in bench.rows])
             with claim(out):
                 evaluate_stored(name, sampler, benchmarks, cfg.temperature, out)
 

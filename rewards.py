@@ -1,30 +1,30 @@
 """What a response earns: the system prompts (Appendix B) and the rewards (Appendix C).
 
-Whether a response is correct is decided by support/answers.py, from its last box.
+A task of your own is a file that defines REWARD = Reward(prompt, core=verify). docs/hacking.md opens with one.
 """
 
 import re
+import runpy
 import sys
 from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
+from support.answers import same_answer
+from support.console import users_traceback
+from support.rows import Row
 from support.solutions import last_box
+from support.workers import Checker, Verifier, serve_verifier
 
 TAGS = ("<think>", "</think>", "<answer>", "</answer>")
-CORE_MIN, CORE_MAX = 0.0, 1.0  # the range of core_reward
+WORKER = "import sys; sys.path.insert(0, sys.argv[1]); import rewards; rewards.serve(sys.argv[2])"
 
 
-def core_reward(correct: bool) -> float:
-    """Eq. 6."""
-    return CORE_MAX if correct else CORE_MIN
-
-
-def normalised_core(r: float, tau_low: float, tau_high: float) -> float:
-    """Eq. 17. Only mastery uses it, and only a core reward whose range leaves [0, 1] is changed."""
-    if CORE_MIN >= 0 and CORE_MAX <= 1:
-        return r
-    return min(1.0, max(0.0, (r - tau_low) / (tau_high - tau_low)))
+def core_reward(response: str, row: Row) -> float:
+    """r, Eq. 6. The Checker has a faster way to this very result: for another, give a Reward its own `core`."""
+    box = last_box(response)
+    return float(bool(box and same_answer(box, row.answer)))
 
 
 def format_reward(response: str, label: str = "") -> float:
@@ -61,13 +61,23 @@ def with_type(solution: str, label: str) -> str:
 
 
 class Reward(NamedTuple):
-    """A setting of --reward. Its functions take a text and the problem's type label."""
+    """A setting of --reward. A response is correct when it earns `core_high`."""
 
     system_prompt: str
-    auxiliary: Callable[[str, str], float]  # added to the core reward
-    low: float  # the auxiliary reward's range
-    high: float
+    auxiliary: Callable[[str, str], float] = lambda response, label: 0.0  # label is the problem's type
+    low: float = 0.0  # the auxiliary reward's range
+    high: float = 0.0
     demonstrate: Callable[[str, str], str] | None = None  # rewrites a solution, which must then earn `high`
+    core: Callable[[str, Row], float] = core_reward  # runs in another process, under a deadline
+    core_low: float = 0.0  # its range. A check that is killed earns the lowest
+    core_high: float = 1.0
+
+    @property
+    def reads_boxes(self) -> bool:
+        return self.core is core_reward
+
+    def earned(self, r: float | None) -> float:
+        return float(self.core_low if r is None else r)
 
     def total(self, r: float, response: str, label: str) -> float:
         """R, Eq. 11."""
@@ -78,11 +88,22 @@ class Reward(NamedTuple):
 
     @property
     def R_min(self) -> float:
-        return exact(CORE_MIN + self.low)
+        return exact(self.core_low + self.low)
 
     @property
     def R_max(self) -> float:
-        return exact(CORE_MAX + self.high)
+        return exact(self.core_high + self.high)
+
+
+def normalised_core(r: float, reward: Reward, tau_low: float | None, tau_high: float | None) -> float:
+    """Eq. 17. Only mastery uses it, and only a core reward whose range leaves [0, 1] is changed."""
+    if reward.core_low >= 0 and reward.core_high <= 1:
+        return r
+    low = reward.core_low if tau_low is None else tau_low
+    high = reward.core_high if tau_high is None else tau_high
+    if low >= high:
+        sys.exit(f"--tau_low {low} must be below --tau_high {high}.")
+    return min(1.0, max(0.0, (r - low) / (high - low)))
 
 
 # The three system prompts are quoted word for word from Appendix B of Yang et al. (2026).
@@ -101,7 +122,38 @@ TYPE_PROMPT = (
     "End your response strictly with: This is a [Category] question."
 )
 REWARDS = {
-    "base": Reward(BASE_PROMPT, lambda response, label: 0.0, 0.0, 0.0),
+    "base": Reward(BASE_PROMPT),
     "format": Reward(FORMAT_PROMPT, format_reward, 0.0, 2.0, in_tags),
     "type": Reward(TYPE_PROMPT, type_reward, 0.0, 1.0, with_type),
 }
+
+
+def load(name: str) -> Reward:
+    """--reward's. A file is run, and its REWARD joins REWARDS. Only a flag may name one, never a model's folder."""
+    if name.endswith(".py") and Path(name).is_file():
+        sys.path.append(str(Path(name).resolve().parent))  # for what it imports from beside it
+        try:
+            REWARDS[name] = runpy.run_path(name).get("REWARD")  # type: ignore[assignment]
+        except Exception as error:
+            sys.exit(f"{users_traceback(error)}--reward {name} failed as it was loaded.")
+    if not isinstance(reward := REWARDS.get(name), Reward):
+        sys.exit(f"--reward {name} is neither one of {', '.join(built_in())} nor a .py file that defines a REWARD.")
+    if reward.low > reward.high or reward.core_low >= reward.core_high:
+        sys.exit(f"--reward {name}: low must not be above high, and core_low must be below core_high.")
+    if reward.reads_boxes and (reward.core_low, reward.core_high) != (0, 1):
+        sys.exit(f"--reward {name}: core_low and core_high need a core of your own.")
+    return reward
+
+
+def built_in() -> dict[str, Reward]:
+    return {name: reward for name, reward in REWARDS.items() if not name.endswith(".py")}
+
+
+def start_checker(name: str) -> Checker:
+    reward = load(name)
+    worker = [sys.executable, "-P", "-c", WORKER, str(Path(__file__).parent), name]
+    return Checker(None if reward.reads_boxes else Verifier(worker, reward.core_low, reward.core_high))
+
+
+def serve(name: str) -> None:
+    serve_verifier(lambda: load(name).core)

@@ -3,7 +3,6 @@
 The engine is vLLM, inside the trainer's process. Without vLLM it is support/torch_engine.py.
 """
 
-import importlib.util
 import logging
 import math
 import os
@@ -11,10 +10,9 @@ import random
 import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib.metadata import version
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,70 +20,30 @@ from torch import Tensor
 import data
 from rewards import REWARDS
 from support.chat import Chat
-from support.console import RANK, WORLD, require
-from support.engine import Request, Rollout, Weights, cache_bytes_per_token
+from support.console import RANK, WORLD
+from support.engine import Request, Rollout, Sampled, Weights, cache_bytes_per_token
 from support.files import cache_folder, digest, locked
-from support.layouts import Columns
+from support.flags import Flags, Shared, resolved
 from support.log import Log
-from support.model import Model, describe, save_description
+from support.model import Model, configured, describe, save_description
 from support.ranks import CUDA, gather_lists
 from support.rows import Row
 from support.torch_engine import TorchEngine
 from support.workers import Checker
 
-VLLM = "vllm==0.36.*"
 
-# ---- How a model is run ----------------------------------------------------------------------------------
-
-
-@dataclass(kw_only=True)
-class Shared(Columns):
-    """The flags that sls.py and eval.py share. Each gives the first five their defaults, where its reader sees them."""
-
-    max_new_tokens: int
-    context: int
-    rope_theta: float
-    seed: int
-    engine_memory: float
-    engine: Literal["auto", "vllm", "torch"] = "auto"  # auto: vLLM on a GPU where it is installed
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # for compute; auto: bfloat16 on a GPU
-
-
-Flags = TypeVar("Flags", bound=Shared)
-
-
-def open_model(name: str, reward: str | None, cfg: Flags) -> tuple[Model, Flags]:
-    """The model without its weights, and a copy of the flags in which each 0 and auto has become its value."""
-    has_vllm = importlib.util.find_spec("vllm") is not None
-    require(
-        (not reward or reward in REWARDS, f"--reward {reward} is not one of {', '.join(REWARDS)}."),
-        (0 < cfg.engine_memory < 1, "--engine_memory is a share, between 0 and 1."),
-        (has_vllm or cfg.engine != "vllm", f"--engine vllm needs `pip install '{VLLM}'`. Or use --engine torch."),
-    )
+def open_model(name: str, reward: str, cfg: Flags) -> tuple[Model, Flags]:
+    """The model without its weights, and a copy of the flags with their blanks filled in."""
     config, tokenizer, end_ids = describe(name, data.stock_phrases())
     rope_theta, context = config.rope_parameters["rope_theta"], config.max_position_embeddings
     if (config.model_type, rope_theta, context) == ("qwen2", 10_000, 4096):  # Qwen2.5-Math, under any name
         rope_theta, context = 40_000, 16_384  # Appendix A
-
-    cfg = replace(cfg, rope_theta=float(cfg.rope_theta or rope_theta), context=cfg.context or context)
-    cfg.max_new_tokens = cfg.max_new_tokens or min(8192, cfg.context // 2)
-    if cfg.max_new_tokens >= cfg.context:
-        sys.exit(f"--max_new_tokens {cfg.max_new_tokens} leaves no room for a prompt in a context of {cfg.context}.")
-    if cfg.engine == "auto":
-        cfg.engine = "vllm" if CUDA and has_vllm else "torch"
-    if cfg.engine == "vllm" and not (found := version("vllm")).startswith("0.36."):
-        sys.exit(f"vLLM {found} has not been tested. Run `pip install '{VLLM}'`, or use --engine torch.")
-    if cfg.dtype == "auto":
-        cfg.dtype = "bfloat16" if CUDA else "float32"
-
-    config.sls_reward = reward or getattr(config, "sls_reward", "base")  # so that eval.py finds the system prompt
-    chat = Chat(tokenizer, REWARDS[config.sls_reward].system_prompt, end_ids)
-    config.rope_parameters["rope_theta"] = cfg.rope_theta
-    config.max_position_embeddings = cfg.context
-    config.dtype = getattr(torch, cfg.dtype)
-    config.eos_token_id = chat.stop_ids
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
-    return Model(config, chat), cfg
+    cfg = resolved(cfg, rope_theta, context)
+    config.sls_reward = Path(reward).name  # a saved model tells eval.py how it was trained
+    config.sls_own_verifier = not REWARDS[reward].reads_boxes
+    config.sls_system_prompt = REWARDS[reward].system_prompt if cfg.system_prompt is None else cfg.system_prompt
+    chat = Chat(tokenizer, config.sls_system_prompt, end_ids)
+    return configured(config, chat, cfg.rope_theta, cfg.context, cfg.dtype), cfg
 
 
 # ---- The engine ------------------------------------------------------------------------------------------
@@ -100,7 +58,7 @@ class Engine(Protocol):
     def weight(self, name: str) -> Tensor:
         """Its own copy of one of them."""
 
-    def generate(self, requests: list[Request], n: int, temperature: float) -> Iterator[tuple[int, list[Rollout]]]:
+    def generate(self, requests: list[Request], n: int, temperature: float, top_p: float = 1.0) -> Sampled:
         """Yields (a request's index, its n rollouts) as each request finishes."""
 
     def sleep(self) -> None:
@@ -168,7 +126,7 @@ class VllmEngine:
             self.llm.sleep(level=2)  # discards the weights and the cache
             self.asleep = True
 
-    def generate(self, requests: list[Request], n: int, temperature: float) -> Iterator[tuple[int, list[Rollout]]]:
+    def generate(self, requests: list[Request], n: int, temperature: float, top_p: float = 1.0) -> Sampled:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         engine = self.llm.llm_engine
@@ -176,6 +134,7 @@ class VllmEngine:
             params = SamplingParams(
                 n=n if temperature else 1,  # vLLM refuses several greedy samples, which would be the same
                 temperature=temperature,
+                top_p=top_p,
                 seed=request.seed,
                 max_tokens=request.max_new_tokens,
                 stop_token_ids=self.chat.stop_ids,
@@ -206,31 +165,34 @@ GROSS_GAP = 0.5  # even once
 
 class Problem(NamedTuple):
     prompt: list[int]
-    answer: str
+    row: Row
     seed: str  # with --seed, it decides the rollouts
 
 
 class Response(NamedTuple):
     rollout: Rollout
     text: str
-    verdict: Future[bool | None]  # the checker works on it while sampling goes on
+    r: Future[float | None]  # the checker works on it while sampling goes on
 
 
 class Graded(NamedTuple):
     problem: int
     rollout: Rollout
     text: str
-    verdict: bool | None  # None if the check was killed
+    r: float | None  # the core reward, or None if its check was killed
 
 
 class Sampler:
     """An engine, started on first use, with the tokenizer and the checker. Training and evaluation share it."""
 
-    def __init__(self, model: Model, checker: Checker, cfg: Shared, rows: Iterable[Row] = ()) -> None:
+    def __init__(
+        self, model: Model, checker: Checker, cfg: Shared, reward: str = "base", rows: Iterable[Row] = ()
+    ) -> None:
         """`rows` are all that it will be asked. Without them, it makes room for the whole context."""
         self.model = model
         self.checker = checker
         self.cfg = cfg
+        self.reward = reward  # the one that the checker was started for
         self.rows = rows
         self.wide_gaps = 0  # rounds in a row with a gap over MAX_GAP
 
@@ -275,14 +237,17 @@ class Sampler:
         seed = random.Random(f"{self.cfg.seed} {problem.seed}").getrandbits(62)
         return Request(problem.prompt, seed, min(self.cfg.max_new_tokens, self.cfg.context - len(problem.prompt)))
 
-    def sample(self, problems: list[Problem], n: int, temperature: float) -> Iterator[tuple[int, list[Response]]]:
+    def sample(
+        self, problems: list[Problem], n: int, temperature: float, top_p: float = 1.0
+    ) -> Iterator[tuple[int, list[Response]]]:
         """Yields (a problem's index, its n responses) for this rank's share of the problems."""
         mine = range(RANK, len(problems), WORLD)
-        for place, rollouts in self.engine.generate([self.request(problems[i]) for i in mine], n, temperature):
+        requests = [self.request(problems[i]) for i in mine]
+        for place, rollouts in self.engine.generate(requests, n, temperature, top_p):
             responses = []
             for rollout in rollouts:
                 text = self.model.chat.decode(rollout.tokens)
-                responses.append(Response(rollout, text, self.checker.check(text, problems[mine[place]].answer)))
+                responses.append(Response(rollout, text, self.checker.grade(text, problems[mine[place]].row)))
             yield mine[place], responses
 
     def round(self, weights: Weights, problems: list[Problem], n: int, temperature: float, log: Log) -> list[Graded]:
@@ -293,6 +258,6 @@ class Sampler:
             mine = [(i, each) for i, responses in self.sample(problems, n, temperature) for each in responses]
             self.engine.sleep()
         with log.timing("grade"):  # what is left of it: the checker worked while the engine sampled
-            graded = [Graded(i, each.rollout, each.text, each.verdict.result()) for i, each in mine]
+            graded = [Graded(i, each.rollout, each.text, each.r.result()) for i, each in mine]
         with log.timing("wait"):
             return gather_lists(graded)

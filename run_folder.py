@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 FORMAT = 2  # of config.json, inputs/ and checkpoint/
+ADDED = dict(system_prompt=None, warmup_steps=0, lr_decay="none", weight_decay=0.0, kl=0.0)  # since format 1
 UNSAVED = "unsaved"  # in checkpoint/ until the first save is whole: it tells a kill from a loss
 
 # ---- Flags -----------------------------------------------------------------------------------------------
@@ -59,7 +60,10 @@ def parse_flags(settings: type, doc: str | None, argv: list[str] | None = None, 
     parser = Parser(usage="%(prog)s [flags]", description=doc, formatter_class=layout, allow_abbrev=False)
     defaults, hints = vars(settings()), typing.get_type_hints(settings)
     for name in dict.fromkeys(name for cls in classes for name in cls.__annotations__):
-        kind, comment = hints[name], comments.get(name, "") + (f" [{defaults[name]}]" if defaults[name] else "")
+        kind, comment = (
+            hints[name],
+            comments.get(name, "") + (f" [{defaults[name]}]" if defaults[name] else ""),
+        )
         if typing.get_origin(kind) in (types.UnionType, typing.Union):  # X | None
             kind = typing.get_args(kind)[0]
         options: Json = {"type": kind, "choices": choices.get(name)}
@@ -106,7 +110,7 @@ class RunFolder:
         logged = (path / "metrics.jsonl").exists() and (path / "metrics.jsonl").stat().st_size
         if logged or (path / "model").exists() or any(path.glob("checkpoint/st*")):  # or there is nothing to lose
             with or_exit(f"{path / 'config.json'} is damaged. Restore it from a copy, or choose another --out"):
-                self.old = json.loads((path / "config.json").read_text())
+                self.old = ADDED | json.loads((path / "config.json").read_text())
             if self.old["format_version"] > FORMAT:
                 sys.exit(
                     f"{path} was written by a newer release (format {self.old['format_version']}). Update this one."
@@ -119,6 +123,8 @@ class RunFolder:
         """Only the settings in `free` may change between launches."""
         if not (old := self.old):
             return
+        if old["format_version"] == 1:
+            free = free | {"tau_low", "tau_high"}  # they had no effect
         fixed = sorted((old.keys() & settings.keys() | {"method"}) - free)
         if changes := [
             f"--{k} was {old.get(k)}, now {settings.get(k)}" for k in fixed if old.get(k) != settings.get(k)

@@ -15,18 +15,16 @@ Where we depart from the paper (Yang et al., 2026; docs/method.md has the reason
 - The gradient's norm is clipped at 1.
 """
 
-import importlib.util
 import inspect
 import math
 import random
-import re
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, repeat, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Literal, NamedTuple, TypeVar
@@ -42,26 +40,28 @@ from torch.optim import Optimizer
 import data
 import eval as evaluation
 import rollout
-from rewards import CORE_MAX, REWARDS, core_reward, exact, normalised_core
+from rewards import REWARDS, exact, normalised_core, start_checker
 from rollout import Problem, Sampler
 from run_folder import RunFolder, claim_run, parse_flags, run_command
 from support.checkpoint import Checkpoint
-from support.console import WORLD, require, say
+from support.console import WORLD, say
 from support.files import Json, source_hash
+from support.flags import Shared, completed
 from support.inputs import Inputs, model_folder, row_files
 from support.log import Log
 from support.model import Model, Reader, fill, full_weights, model_reader
 from support.ranks import CUDA, DEVICE, barrier, from_rank_0, on_device, require_usable_gpus, start_ranks, whole
 from support.rows import Row
 from support.saves import Saves
+from support.schedule import rate_factor
 from support.scoring import FILLER, Policy, Sequence, micro_batches, rescore, score
 from support.workers import Checker
 
-# ---- Settings: every field is a flag, as are those of rollout.Shared -------------------------------------
+# ---- Settings: every field is a flag, as are those of Shared ---------------------------------------------
 
 
 @dataclass
-class Settings(rollout.Shared):
+class Settings(Shared):
     preset: Literal["paper", "demo"] = "paper"  # demo if there is no GPU, --model or --data
     model: str = "Qwen/Qwen2.5-Math-1.5B"  # a folder, a Hub id, or tiny for the built-in one
     data: list[str] = field(default_factory=list)  # files, folders, Hub ids or builtin:easy|hard, easiest first
@@ -69,11 +69,11 @@ class Settings(rollout.Shared):
     paper_filters: bool = False  # keep only the rows with a trace that passes Appendix A's four filters
     mix: Literal["uniform", "random", "curriculum"] = "uniform"  # how the sources share an epoch (Table 6)
     out: str = ""  # the run's folder: runs/PRESET. Running the same command again resumes
-    reward: str = "base"  # a key of rewards.REWARDS, such as Appendix C's base, format and type
+    reward: str = "base"  # Appendix C's base, format or type, another key of rewards.REWARDS, or FILE.py
     alpha: str = "sls"  # sls (Eq. 5), or Table 4's mastery, dispersion, random or a constant from 0 to 1
     lam: float = 2.0  # lambda in Eq. 5
-    tau_low: float = 0.0  # Eq. 17, for a core reward that leaves [0, 1]: below this is not mastered
-    tau_high: float = 1.0  # and from this up is mastered
+    tau_low: float | None = None  # Eq. 17, for a core reward that leaves [0, 1]: below this is not mastered
+    tau_high: float | None = None  # and from this up is mastered. By default, they are its range's ends
     ratio: Literal["token", "sequence"] = "token"  # rho for each token, or its geometric mean (GSPO)
     clip_low: float | None = None  # rho is clipped at 1 - clip_low: 0.2, or 3e-4 for the sequence ratio
     clip_high: float | None = None  # and at 1 + clip_high: 0.2, or 4e-4
@@ -84,7 +84,11 @@ class Settings(rollout.Shared):
     rope_theta: float = 0  # 0 is the model's own, and 40,000 for Qwen2.5-Math
     batch_size: int = 32  # prompts per step, over all ranks
     rollout_batch: int = 0  # prompts per round of sampling, over all ranks; 0 is twice the batch size
-    lr: float = 5e-6  # AdamW's, constant
+    lr: float = 5e-6  # AdamW's. The paper has none of the next four
+    warmup_steps: int = 0  # over which the learning rate rises from 0
+    lr_decay: Literal["none", "linear", "cosine"] = "none"  # to a tenth, over the first launch's --steps or prompts
+    weight_decay: float = 0.0  # of the matrices
+    kl: float = 0.0  # the weight of GRPO's KL penalty to the start model, inside the RL loss
     grad_clip: float = 1.0  # the largest norm of a step's gradient
     epochs: int = 1  # passes over the data; raise it later to go on
     steps: int | None = None  # end early, after this many; raise it later to go on
@@ -113,6 +117,7 @@ PRESETS: dict[str, Json] = {
 FREE = {  # the settings that may differ when a run resumes. The model and the data are compared by their content
     "out", "model", "data", "steps", "epochs", "engine", "engine_memory", "token_budget", "activation_gb", "bench",
     "eval_every", "eval_problems", "save_every", "save_minutes", "keep_every", "resume_anyway", "log_tokens", "wandb",
+    "top_p",
 }  # fmt: skip
 
 
@@ -136,6 +141,7 @@ class Group:
     D: float = 0.0
     alpha: float | None = None  # the weight that it was trained with
     demo_reward: float | None = None  # the R that the demonstration would earn
+    reference: list[list[float]] = field(default_factory=list)  # under --kl, the start model's log-probs
 
 
 class Term(NamedTuple):
@@ -152,7 +158,8 @@ class State:
     """All that a run needs to resume, besides its tensors. A method may change any field from `queue` on."""
 
     epoch_size: int
-    planned_epochs: int = 1  # --epochs at the first launch. Schedules follow this, so raising the flag moves none
+    planned_epochs: int = 1  # --epochs and --steps at the first launch. Raising them later moves no schedule
+    planned_steps: int | None = None
     step: int = 0
     prompts: int = 0  # sampled so far
     demonstrations: int = 0  # trained on so far
@@ -175,7 +182,7 @@ Method = Callable[[list[Group], State, Cfg, bool], Steps]  # (a round's groups, 
 
 def mastery(core: list[float], cfg: Settings) -> float:
     """M, Eq. 2 and 16."""
-    return fmean(normalised_core(r, cfg.tau_low, cfg.tau_high) for r in core)
+    return fmean(normalised_core(r, REWARDS[cfg.reward], cfg.tau_low, cfg.tau_high) for r in core)
 
 
 def dispersion(rewards: list[float]) -> float:
@@ -238,24 +245,30 @@ def log_ratio(logp: Tensor, old_logp: list[float], cfg: Settings) -> Tensor:
     return log_rho.mean().expand_as(logp) if cfg.ratio == "sequence" else log_rho
 
 
-def rl_terms(group: Group, weighted_advantages: list[float], cfg: Settings) -> list[Term]:
+def divergence(logp: Tensor, reference: list[float]) -> Tensor:
+    """GRPO's estimate of the KL to the start model, for each token."""
+    log_ratio = on_device(reference, torch.float32) - logp
+    return log_ratio.exp() - log_ratio - 1
+
+
+def rl_terms(group: Group, weighted_advantages: list[float], cfg: Settings, weighted_kl: float = 0.0) -> list[Term]:
     """The summands of Eq. 13, one per rollout. Each A comes multiplied by its positive weight, 1 / G included."""
     low = EPSILON[cfg.ratio][0] if cfg.clip_low is None else cfg.clip_low
     high = EPSILON[cfg.ratio][1] if cfg.clip_high is None else cfg.clip_high
 
-    def term(response: list[int], old_logp: list[float], A: float) -> Term:
+    def term(j: int, A: float) -> Term:
         def loss(logp: Tensor) -> Tensor:
-            rho = log_ratio(logp, old_logp, cfg).exp()
-            return -torch.minimum(rho * A, rho.clamp(1 - low, 1 + high) * A).mean()  # Eq. 13
+            rho = log_ratio(logp, group.logps[j], cfg).exp()
+            penalty = weighted_kl and weighted_kl * divergence(logp, group.reference[j]).mean()
+            return -torch.minimum(rho * A, rho.clamp(1 - low, 1 + high) * A).mean() + penalty  # Eq. 13
 
         def clipped(logp: Tensor) -> Tensor:
-            rho = log_ratio(logp, old_logp, cfg).exp()
-            return (rho > 1 + high if A > 0 else rho < 1 - low).sum()
+            rho = log_ratio(logp, group.logps[j], cfg).exp()
+            return ((A > 0) & (rho > 1 + high) | (A < 0) & (rho < 1 - low)).sum()
 
-        return Term("rl", [Sequence(group.prompt, response, cfg.temperature)], loss, clipped)
+        return Term("rl", [Sequence(group.prompt, group.responses[j], cfg.temperature)], loss, clipped)
 
-    rollouts = zip(group.responses, group.logps, weighted_advantages, strict=True)
-    return [term(response, old_logp, A) for response, old_logp, A in rollouts if A]
+    return [term(j, A) for j, A in enumerate(weighted_advantages) if A or weighted_kl]
 
 
 def batches(
@@ -277,8 +290,9 @@ def sls(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
         terms = []
         for group in batch:
             alpha = group.alpha = fusion_weight(group, cfg)
+            weight = alpha / (B * G)  # with Eq. 13's 1 / G
             terms += sft_terms(group, (1 - alpha) / B)  # Eq. 4
-            terms += rl_terms(group, [alpha / (B * G) * A for A in advantages(group)], cfg)  # with Eq. 13's 1 / G
+            terms += rl_terms(group, [weight * A for A in advantages(group)], cfg, weight * cfg.kl)
         yield batch, terms
 
 
@@ -300,9 +314,11 @@ def shard(model: Model, read: Reader, cfg: Settings) -> Policy:
     return policy
 
 
-def adamw(policy: Policy) -> Optimizer:
+def adamw(policy: Policy, cfg: Settings) -> Optimizer:
     """update() sets its learning rate. Any other optimizer may take its place, and is saved as well."""
-    return torch.optim.AdamW(policy.parameters(), weight_decay=0.0, fused=True)
+    matrices: Json = {"params": [p for p in policy.parameters() if p.dim() > 1], "weight_decay": cfg.weight_decay}
+    others = {"params": [p for p in policy.parameters() if p.dim() == 1]}
+    return torch.optim.AdamW([matrices, others], weight_decay=0.0, fused=True)
 
 
 def backward(policy: Policy, terms: list[Term], budget: int) -> dict[str, float]:
@@ -334,8 +350,11 @@ def update(policy: Policy, optimizer: Optimizer, terms: list[Term], state: State
         sys.exit(f"Step {state.step + 1}'s loss or gradient is not finite. Try a lower --lr, with another --out.")
     if state.step == state.optimizer_from:
         optimizer.state.clear()
+    used = (state.prompts - len(state.queue) - cfg.batch_size) / (state.planned_epochs * state.epoch_size)
+    done = max(used, state.step / (state.planned_steps or math.inf))
+    metrics["lr"] = state.lr * rate_factor(state.step - state.optimizer_from, cfg.warmup_steps, cfg.lr_decay, done)
     for parameters in optimizer.param_groups:
-        parameters["lr"] = state.lr
+        parameters["lr"] = metrics["lr"]
     optimizer.step()
     optimizer.zero_grad()
     state.step += 1
@@ -347,7 +366,7 @@ def update(policy: Policy, optimizer: Optimizer, terms: list[Term], state: State
 
 
 def sample_round(
-    policy: Policy, sampler: Sampler, rows: list[Row], state: State, cfg: Settings, log: Log
+    policy: Policy, reference: Policy | None, sampler: Sampler, rows: list[Row], state: State, cfg: Settings, log: Log
 ) -> list[Group]:
     """Each rank samples and grades its share of the rows. Every rank returns all the groups."""
     config, chat = sampler.model
@@ -360,26 +379,30 @@ def sample_round(
         return groups
 
     reward = REWARDS[cfg.reward]
-    problems = [Problem(g.prompt, row.answer, seed=str(g.position)) for g, row in zip(groups, rows, strict=True)]
+    problems = [Problem(g.prompt, row, seed=str(g.position)) for g, row in zip(groups, rows, strict=True)]
     graded = sampler.round(full_weights(policy, config.dtype), problems, state.G, cfg.temperature, log)
-    for i, sampled, text, verdict in graded:
-        r = core_reward(bool(verdict))
+    sequences = [Sequence(groups[each.problem].prompt, each.rollout.tokens, cfg.temperature) for each in graded]
+    at_start = rescore(reference, sequences, cfg.token_budget) if reference else []
+    for (i, sampled, text, grade), start_logps in zip_longest(graded, at_start):
+        r = reward.earned(grade)
         R = reward.total(r, text, rows[i].type)
         groups[i].responses.append(sampled.tokens)
         groups[i].logps.append(sampled.logps)
         groups[i].core.append(r)
         groups[i].rewards.append(R)
-        entropy = -fmean(sampled.logps)  # Eq. 19, estimated from the sampled tokens
-        log.rollout(
-            reward=R, core_reward=r, auxiliary_reward=R - r, entropy=entropy, **chat.shape(sampled.tokens, text)
-        )
+        measured = dict(reward=R, core_reward=r, auxiliary_reward=R - r, correct=r == reward.core_high)
+        measured["entropy"] = -fmean(sampled.logps)  # Eq. 19, estimated from the sampled tokens
+        if start_logps:
+            groups[i].reference.append(start_logps)
+            measured["kl"] = divergence(on_device(sampled.logps, torch.float32), start_logps).mean().item()
+        log.rollout(**measured, **chat.shape(sampled.tokens, text, reward.reads_boxes))
     for group, row in zip(groups, rows, strict=True):
         group.M, group.D = mastery(group.core, cfg), dispersion(group.rewards)  # Eq. 1
-        group.demo_reward = exact(CORE_MAX + reward.auxiliary(row.solution, row.type)) if row.solution else None
+        group.demo_reward = exact(reward.core_high + reward.auxiliary(row.solution, row.type)) if row.solution else None
     with log.timing("check"):
         gap = engine_gap(policy, groups, cfg)
         sampler.check_gap(gap)
-    log.round(len(groups), gap, killed=sum(each.verdict is None for each in graded))
+    log.round(len(groups), gap, killed=sum(each.r is None for each in graded))
     for group, row in zip(groups[:2], rows, strict=False):
         log.example(vars(group), row.problem, row.answer, list(map(chat.decode, group.responses)))
     return groups
@@ -406,24 +429,28 @@ def engine_gap(policy: Policy, groups: list[Group], cfg: Settings) -> float:
 # ---- The loop --------------------------------------------------------------------------------------------
 
 
-def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: set[str] = FREE) -> None:
-    """Sample a round, grade it, let the method weigh it, update. Log, evaluate and save along the way."""
+def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: set[str] = FREE) -> Json:
+    """Sample a round, grade it, let the method weigh it, update. Returns each benchmark's final scores."""
+    cfg = completed(cfg, ALPHA_RULES)
     start_ranks()
     out = Path(cfg.out)
-    with claim_run(out), closing(Checker()) as checker:
-        source = source_hash(__file__, inspect.getfile(method))
+    with claim_run(out), start_checker(cfg.reward) as checker, ExitStack() as held:
+        source = source_hash(__file__, inspect.getfile(method), cfg.reward)
         config, benchmarks = from_rank_0(lambda: set_up(cfg, free, source, checker, needs_demos))
         model, cfg = rollout.open_model(model_folder(out), cfg.reward, cfg)
         rows = data.TrainingSet(row_files(out, len(cfg.data)), cfg.mix, cfg.seed)
         checkpoint = Checkpoint(out / "checkpoint")
-        read = checkpoint.reader() if checkpoint.saved else model_reader(cfg.model, model.config, cfg.seed)
-        policy = shard(model, read, cfg)
-        optimizer = adamw(policy)
+        start = partial(model_reader, model_folder(out) if cfg.kl else cfg.model, model.config, cfg.seed)
+        policy = shard(model, checkpoint.reader() if checkpoint.saved else start(), cfg)
+        reference = shard(model, start(), cfg).requires_grad_(False) if cfg.kl else None
+        optimizer = adamw(policy, cfg)
         weights = partial(full_weights, policy, model.config.dtype)
-        sampler = Sampler(model, checker, cfg, chain(rows, *(bench.rows for bench in benchmarks)))
+        sampler = Sampler(model, checker, cfg, cfg.reward, chain(rows, *(bench.rows for bench in benchmarks)))
         saves = Saves(checkpoint, model, policy, optimizer, config)
-        log = Log(out, config, checkpoint.saved)
-        state = State(len(rows), config["first_launch"]["epochs"], G=cfg.group_size, lr=cfg.lr)
+        log = held.enter_context(closing(Log(out, config, checkpoint.saved)))
+        state = State(
+            len(rows), config["first_launch"]["epochs"], config["first_launch"]["steps"], G=cfg.group_size, lr=cfg.lr
+        )
         vars(state).update(checkpoint.state(len(rows), Group))
         total = cfg.epochs * len(rows)
         watching = bool(benchmarks and cfg.eval_every)
@@ -440,7 +467,8 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
             if state.prompts and saves.are_due(state.step):
                 saves.save(vars(state), log)
             if steps is None:
-                groups = sample_round(policy, sampler, rows.round(state.prompts, cfg.rollout_batch), state, cfg, log)
+                next_rows = rows.round(state.prompts, cfg.rollout_batch)
+                groups = sample_round(policy, reference, sampler, next_rows, state, cfg, log)
                 steps = method(groups, state, cfg, state.prompts >= total)
             step = next(steps, None)
             log.filtered(list(map(vars, state.filtered)))
@@ -450,10 +478,11 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
                 continue
             batch, terms = step
             with log.timing("train"):
-                metrics = update(policy, optimizer, terms, state, cfg) | shares(batch, terms)
+                metrics = update(policy, optimizer, terms, state, cfg)
             if watching and state.step % cfg.eval_every == 0:
                 metrics |= evaluate()
-            log.step(vars(state), list(map(vars, batch)), metrics)
+            trained = {(term.kind, tuple(term.sequences[0].prompt)) for term in terms}
+            log.step(vars(state), list(map(vars, batch)), trained, metrics)
             saves.keep(state.step, metrics, log)
 
         if state.closed_at != [state.step, state.prompts] or not saves.model_is_intact():  # or it had finished before
@@ -463,17 +492,13 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
             state.closed_at = [state.step, state.prompts]
             saves.save(vars(state), log)
         log.close()
-        if benchmarks:
-            version = f"{config['run_id']} step {state.step}"
-            evaluation.evaluate(sampler, weights(), version, benchmarks, evaluation.TEMPERATURE, out / "benchmarks")
+        version = f"{config['run_id']} step {state.step}"
+        scores = evaluation.evaluate(
+            sampler, weights(), version, benchmarks, evaluation.TEMPERATURE, out / "benchmarks"
+        )
         barrier()  # no rank leaves while another still needs it
     log.sum_up(state.step, data_is_left=state.prompts < total or bool(state.queue))
-
-
-def shares(batch: list[Group], terms: list[Term]) -> dict[str, float]:
-    """Of the step's prompts, those that get a gradient of each kind."""
-    trained = {(term.kind, tuple(term.sequences[0].prompt)) for term in terms}
-    return {f"{kind}_share": fmean((kind, tuple(g.prompt)) in trained for g in batch) for kind in ("sft", "rl")}
+    return scores
 
 
 # ---- Start-up --------------------------------------------------------------------------------------------
@@ -490,7 +515,7 @@ def set_up(
     say(f"Model   {cfg.model}: context {cfg.context:,}, RoPE theta {cfg.rope_theta:,.0f}, {cfg.dtype}")
     say(f"Run     {cfg.out}: {WORLD} x {DEVICE.type}, {cfg.engine} engine, {cfg.reward} reward, lr {cfg.lr:g}")
     say(f"Steps   {cfg.batch_size} prompts x {cfg.group_size} rollouts of up to {cfg.max_new_tokens:,} tokens")
-    benchmarks = evaluation.load_benchmarks(cfg.bench, cfg, model.chat, inputs)
+    benchmarks = evaluation.load_benchmarks(cfg.bench, cfg, model.chat, cfg.reward, inputs)
     recipe = data.Recipe(cfg.reward, cfg.context, cfg.max_new_tokens, cfg.paper_filters)
     prepared = inputs.prepared(cfg.data, model.chat, lambda name: data.cached(name, cfg, recipe, model.chat, checker))
     held_out = [] if folder.old else evaluation.questions(benchmarks)  # a run that has begun keeps its rows
@@ -501,8 +526,11 @@ def set_up(
     inputs.summarise(cfg.data, list(map(len, rows.sources)), [(b.name, len(b.rows), b.trained_on) for b in benchmarks])
     if needs_demos and not any(row.solution for row in rows):
         sys.exit("No row has a usable demonstration. See --solution_column, or train by RL alone: sls.py --alpha 1.")
-    hashes = {"source_hash": source, "model_hash": inputs.start_hash(cfg.model, needed=not folder.was_saved)}
-    inputs.finish(model)
+    hashes = {
+        "source_hash": source,
+        "model_hash": inputs.start_hash(cfg.model, needed=not (folder.was_saved or cfg.kl)),
+    }
+    inputs.finish(model, vars(cfg))
     return folder.begin(vars(cfg) | hashes), benchmarks
 
 
@@ -516,26 +544,7 @@ def configure(flags: Json, kind: type[Settings] = Settings) -> Settings:
     preset = PRESETS[flags.get("preset", "paper")]
     if "data" in flags:  # the user's own data brings no benchmark with it
         preset = {key: value for key, value in preset.items() if key not in ("rows", "paper_filters", "bench")}
-    cfg = kind(**preset | flags)
-    cfg.out = cfg.out or f"runs/{cfg.preset}"
-    cfg.rollout_batch = cfg.rollout_batch or 2 * cfg.batch_size
-    cfg.token_budget = cfg.token_budget or (8192 if CUDA else 512 if WORLD == 1 else 1024)
-
-    if re.fullmatch(r"0?\.\d+|0\.?|1(\.0*)?", cfg.alpha):
-        cfg.alpha = str(float(cfg.alpha))
-    elif cfg.alpha not in ALPHA_RULES:
-        sys.exit(f"--alpha {cfg.alpha} must be from 0 to 1, or one of {', '.join(ALPHA_RULES)}.")
-    positive = ("batch_size", "temperature", "epochs", "steps", "grad_clip", "eval_problems")
-    require(
-        *((getattr(cfg, name) != 0, f"--{name} must be above 0.") for name in positive),
-        (cfg.group_size >= 2, "--group_size must be at least 2: one rollout has no dispersion and no advantage."),
-        (cfg.tau_low < cfg.tau_high, "--tau_low must be below --tau_high."),
-        (cfg.seed < 2**32, "--seed must be below 2^32."),
-        (cfg.data, "--data needs at least one file or Hub id."),
-        (len(cfg.rows) in (0, len(cfg.data)) and all(cfg.rows), "--rows needs a positive number for each source."),
-        (not cfg.wandb or importlib.util.find_spec("wandb"), "--wandb needs `pip install wandb`."),
-    )
-    return cfg
+    return completed(kind(**preset | flags), ALPHA_RULES)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Literal, NamedTuple, cast
 
 import torch.nn.functional as F
@@ -29,8 +30,12 @@ class Settings(sls.Settings):
     keep: Literal["all", "easy", "hard", "low", "medium", "high"] = "all"  # train only on such groups (Appendix D)
 
 
+def correct(group: Group, cfg: Settings) -> list[bool]:
+    return [r == REWARDS[cfg.reward].core_high for r in group.core]
+
+
 def mixed(group: Group) -> bool:
-    """0 < q < 1."""
+    """0 < q < 1. Part marks that differ count too, since they give an advantage."""
     return min(group.core) < max(group.core)
 
 
@@ -68,7 +73,7 @@ def grpo(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
     """Eq. 13 alone, with no filter (Shao et al., 2024)."""
     for batch in batches(groups, state, cfg, last):
         N = len(batch) * cfg.group_size
-        yield batch, [term for g in batch for term in rl_terms(g, [A / N for A in advantages(g)], cfg)]
+        yield batch, [term for g in batch for term in rl_terms(g, [A / N for A in advantages(g)], cfg, cfg.kl / N)]
 
 
 def dapo(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
@@ -92,8 +97,9 @@ def nft(groups: list[Group], state: State, cfg: Settings, last: bool, negatives:
 
     def term(group: Group, j: int, NL: int) -> Term:
         def loss(logp: Tensor) -> Tensor:
-            q, log_rho = group.M, log_ratio(logp, group.logps[j], cfg)
-            if group.core[j] == max(group.core):
+            q = fmean(correct(group, cfg))
+            log_rho = log_ratio(logp, group.logps[j], cfg)
+            if correct(group, cfg)[j]:
                 return -(1 - q) * log_rho.sum() / NL
             z = (1 - q * log_rho.exp()) / (1 - q)
             floored = z.detach().clamp(min=1) + (z - z.detach())  # the floor's value with z's gradient
@@ -101,9 +107,9 @@ def nft(groups: list[Group], state: State, cfg: Settings, last: bool, negatives:
 
         return Term("rl", [Sequence(group.prompt, group.responses[j], cfg.temperature)], loss)
 
-    for batch in batches(groups, state, cfg, last, keep=mixed):
+    for batch in batches(groups, state, cfg, last, keep=lambda group: len(set(correct(group, cfg))) == 2):
         NL = len(batch) * cfg.group_size * cfg.max_new_tokens
-        yield batch, [term(g, j, NL) for g in batch for j, r in enumerate(g.core) if negatives or r == max(g.core)]
+        yield batch, [term(g, j, NL) for g in batch for j, right in enumerate(correct(g, cfg)) if negatives or right]
 
 
 def rft(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
@@ -166,7 +172,7 @@ def relift(groups: list[Group], state: State, cfg: Settings, last: bool) -> Step
 
     yield from sft_if_due()  # in case the run was saved between the two steps
     for batch, terms in dr_grpo(groups, state, unclipped(cfg), last):
-        state.buffer[:0] = [group for group in reversed(batch) if group.M == 0 and group.demo]
+        state.buffer[:0] = [group for group in reversed(batch) if group.demo and not any(correct(group, cfg))]
         yield batch, terms
         yield from sft_if_due()
 
@@ -198,7 +204,7 @@ def hpt(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
     for batch in batches(groups, state, cfg, last):
         terms, N = [], len(batch) * cfg.group_size
         for group in batch:
-            alpha = group.alpha = float(group.M > 0 or not group.demo)
+            alpha = group.alpha = float(any(correct(group, cfg)) or not group.demo)
             terms += sft_terms(group, (1 - alpha) / len(batch))
             terms += rl_terms(group, [alpha * A / N for A in centred(group.rewards)], unclipped(cfg))
         yield batch, terms
@@ -235,6 +241,8 @@ BASELINES = {
 def ignored_flags(method: str) -> set[str]:
     """Those that could change nothing under this method."""
     ignored = set() if method == "sls" else {"alpha", "lam"}
+    if method not in ("sls", "grpo", "sft_then_rl"):  # the others are defined without it
+        ignored |= {"kl"}
     if method != "sft_then_rl":
         ignored |= {"sft_lr"}
     if method in ("sft", "luffy", "relift", "hpt", "nft", "rft", "dpo"):

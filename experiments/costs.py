@@ -21,6 +21,7 @@ import data
 from experiments.bench.random_models import SHAPES
 from run_folder import parse_flags, run_command
 from support import toy
+from support.cells import Cells
 from support.files import json_lines
 from support.layouts import Columns
 from support.rows import Notes, Row
@@ -87,7 +88,7 @@ def many_rows(cfg: Settings, out: Path) -> None:
 
 def grading(cfg: Settings, out: Path) -> None:
     if cfg.responses:
-        real = [record for _, record in records(cfg.responses, "test", ("response",))]
+        real = [Cells(record, {}).record for _, record in records(cfg.responses, "test", ("response",))]
     else:
         real = [{"response": row.solution, "answer": row.answer} for row in sample_rows(cfg)]
     for count in (1_000, 10_000):

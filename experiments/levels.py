@@ -8,7 +8,7 @@ rest-0.jsonl, rest-1.jsonl, ... are the sources without the held-out problems.
 
 import random
 from collections import Counter
-from contextlib import closing
+from collections.abc import Iterable
 from itertools import repeat
 from pathlib import Path
 
@@ -16,15 +16,22 @@ import data
 import eval as evaluation
 import rollout
 import sls
+from rewards import start_checker
 from run_folder import claim, parse_flags, run_command
 from support.console import RANK, say
 from support.files import json_lines, read_lines, write
 from support.ranks import from_rank_0, start_ranks
 from support.rows import Row
-from support.workers import Checker
 
 HELD_OUT = 100  # or half of a level that has under 200
 PART = 2000  # problems sampled between two saves
+
+
+def records(rows: Iterable[Row]) -> str:
+    """As a source that gives these rows back."""
+    return json_lines(
+        row.extra | {key: value for key, value in row._asdict().items() if key != "extra"} for row in rows
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -40,11 +47,13 @@ def main(argv: list[str] | None = None) -> None:
         chosen = set(data.draw(path, limit, [])[0])
         return [row for row in data.RowFile(path) if json_lines([row]) in chosen]
 
-    with claim(out), closing(Checker()) as checker:
+    with claim(out), start_checker(cfg.reward) as checker:
         sources = from_rank_0(lambda: list(map(drawn, cfg.data, cfg.rows or repeat(None))))
         rows = list({row.problem: row for source in sources for row in source}.values())
         parts = [evaluation.Benchmark(str(i), rows[i : i + PART], cfg.group_size) for i in range(0, len(rows), PART)]
-        evaluation.evaluate_stored(cfg.model, rollout.Sampler(model, checker, cfg, rows), parts, cfg.temperature, out)
+        evaluation.evaluate_stored(
+            cfg.model, rollout.Sampler(model, checker, cfg, cfg.reward, rows), parts, cfg.temperature, out
+        )
     if RANK:
         return
 
@@ -58,12 +67,12 @@ def main(argv: list[str] | None = None) -> None:
     for level, members in enumerate(levels):
         random.Random(cfg.seed).shuffle(members)
         cut = min(HELD_OUT, len(members) // 2)
-        write(out / f"train-{level}.jsonl", json_lines(row._asdict() for row in members[cut:]))
-        write(out / f"test-{level}.jsonl", json_lines(row._asdict() for row in members[:cut]))
+        write(out / f"train-{level}.jsonl", records(members[cut:]))
+        write(out / f"test-{level}.jsonl", records(members[:cut]))
         say(f"Level {level}: {len(members) - cut:,} to train on, {cut} held out")
         held_out |= {row.problem for row in members[:cut]}
     for i, own in enumerate(sources):
-        write(out / f"rest-{i}.jsonl", json_lines(row._asdict() for row in own if row.problem not in held_out))
+        write(out / f"rest-{i}.jsonl", records(row for row in own if row.problem not in held_out))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ python -m experiments.plot runs/sls runs/grpo --out both.png
 """
 
 import argparse
+import json
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -91,6 +92,13 @@ def plot(runs: list[Path], out: Path) -> None:
                 ax.plot(steps, values, style, color=f"C{i}", label=label, marker=marker, markersize=3)
             if hacked is not None:
                 ax.axvline(hacked, color=f"C{i}", linestyle=":", label=f"signs of reward hacking from step {hacked}")
+        if (final := run / "benchmarks" / "results.json").exists():
+            results = json.loads(final.read_text())
+            step = int(results["settings"]["weights"].split()[-1])  # of the weights that were scored
+            accuracy = np.mean([score["accuracy"] for score in results["benchmarks"].values()])
+            axes[0, 0].plot(
+                step, accuracy, "*", color=f"C{i}", markersize=14, label=f"final benchmarks: {accuracy:.1%}"
+            )
         if discs := draw_states(axes[2 + i], run, metrics[-1]["step"]):
             figure.colorbar(discs, ax=axes[2 + i, 2], label="alpha (grey: filtered, or none)")
     if not any(len(line.get_xdata()) for line in axes[0, 0].lines):

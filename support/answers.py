@@ -213,7 +213,7 @@ def same_answer(answer: str, gold: str) -> bool:
 
 
 def same_value(answer: str, gold: str) -> bool:
-    """math-verify's verdict, if it read both sides whole: it skips what it cannot parse, and the left of an equation."""
+    """math-verify's verdict, if it read both sides whole. It skips what it cannot parse, and an equation's left."""
 
     def unread(side: str) -> list[str]:
         """The numbers that can be changed with no effect on its value."""

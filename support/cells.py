@@ -3,9 +3,11 @@
 import json
 import re
 from contextlib import suppress
+from decimal import Decimal
 from itertools import groupby
 
 from support.files import Json
+from support.formats import Number
 from support.rows import Turn
 
 MAX_TEXT = 2_000_000  # characters in a problem, a solution or a response: about half a million tokens
@@ -17,7 +19,8 @@ class Cells:
     """One record. It adds each name that gave a value to `used`."""
 
     def __init__(self, record: Json, used: dict[str, None]) -> None:
-        self.record = record
+        self.original = record
+        self.record = {name.strip().lower(): value for name, value in record.items()}
         self.used = used
 
     def peek(self, name: str) -> object:
@@ -42,6 +45,20 @@ class Cells:
         return None
 
 
+def typed(value: object) -> object:
+    """With the type that the source gives it. What JSON has no type for, such as a date, becomes text."""
+    match value:
+        case Number():
+            return json.loads(value)
+        case dict():
+            return {str(key): typed(each) for key, each in value.items()}
+        case list() | tuple():
+            return list(map(typed, value))
+        case Decimal():
+            return float(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
 def decoded(value: object) -> object:
     """A list of strings or of objects that was stored as JSON inside a string. [1, 2] is an interval, and stays."""
     if isinstance(value, str) and re.match(r'\s*\[\s*(\{\s*)?"', value):
@@ -58,12 +75,12 @@ def text(value: object, separator: str = "\n") -> str:
         return text(value.get("text"))
     if isinstance(value, list):
         value = separator.join(map(text, value))
-    typed = "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
-    if len(typed) > MAX_TEXT:
-        raise ValueError(f"a text of {len(typed):,} characters is past the limit of {MAX_TEXT:,}.")
-    if not typed.isascii() and (half := re.search("[\ud800-\udfff]", typed)):
+    string = "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
+    if len(string) > MAX_TEXT:
+        raise ValueError(f"a text of {len(string):,} characters is past the limit of {MAX_TEXT:,}.")
+    if not string.isascii() and (half := re.search("[\ud800-\udfff]", string)):
         raise ValueError(f"{ascii(half[0])} is half of a character. Remove it.")
-    return typed.strip()
+    return string.strip()
 
 
 def with_reasoning(reasoning: str, reply: str) -> str:

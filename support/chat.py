@@ -54,7 +54,9 @@ class Chat:
         """A row's own system turn comes before the prompt that says how to answer."""
         turns = [*history, turn("user", problem)]
         own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-        system = "\n\n".join(dict.fromkeys([*own, self.system_prompt]))
+        system = "\n\n".join(dict.fromkeys(filter(None, [*own, self.system_prompt])))
+        if not system:
+            return turns
         if self.takes_system:
             return [turn("system", system), *turns]
         if turns[0]["role"] != "user":
@@ -116,8 +118,9 @@ class Chat:
             text = text.partition(stop)[0]
         return self.opening + text
 
-    def shape(self, response: list[int], text: str) -> dict[str, int]:
-        return {"length": len(response), "cut_off": not self.has_ended(response), "no_box": not last_box(text)}
+    def shape(self, response: list[int], text: str, boxes: bool) -> dict[str, int]:
+        shape = {"length": len(response), "cut_off": not self.has_ended(response)}
+        return shape | {"no_box": not last_box(text)} if boxes else shape
 
     def fingerprint(self) -> str:
         vocabulary = sorted(self.tokenizer.get_vocab().items())

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -35,6 +36,14 @@ def require(*checks: tuple[object, str]) -> None:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).split("\n")[0]
+
+
+def users_traceback(error: BaseException) -> str:
+    """From the first frame that is neither the one that caught it nor Python's own machinery."""
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    while frames and frames.tb_frame.f_globals.get("__name__") == "runpy":
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What passes between the sampler and an engine: weights and requests in, token ids out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,6 +20,9 @@ class Request(NamedTuple):
 class Rollout:
     tokens: list[int] = field(default_factory=list)  # with the end token, unless cut off
     logps: list[float] = field(default_factory=list)  # as the engine sampled them
+
+
+Sampled = Iterator[tuple[int, list[Rollout]]]  # a request's index and its rollouts, as each request finishes
 
 
 def cache_bytes_per_token(config: PreTrainedConfig) -> int:

@@ -50,16 +50,20 @@ def imported_files(script: Path) -> Iterator[Path]:
                 yield from filter(Path.is_file, (ROOT / relative, script.parent / relative))
 
 
-@cache  # so that it describes the code that is running, also after an edit
+@cache
+def scanned(script: Path, written: int) -> tuple[str, list[Path]]:
+    return digest([script]), list(imported_files(script))
+
+
 def source_hash(*scripts: str) -> str:
-    """A hash of these files and of all that they import, near or far. It does not depend on where they lie."""
-    found: set[Path] = set()
-    waiting = [Path(script).resolve() for script in scripts]
+    """A hash of those that are files, and of all that they import, near or far. Where they lie does not matter."""
+    found: dict[Path, str] = {}
+    waiting = [Path(script).resolve() for script in scripts if script.endswith(".py")]
     while waiting:
         if (path := waiting.pop()) not in found and path.is_file():
-            found.add(path)
-            waiting += imported_files(path)
-    return digest(sorted(digest([path]) for path in found))
+            found[path], imported = scanned(path, path.stat().st_mtime_ns)
+            waiting += imported
+    return digest(sorted(found.values()))
 
 
 def cache_folder() -> Path:

@@ -20,6 +20,10 @@ MAX_LINE = 64_000_000  # characters. One line may hold many traces, or a problem
 SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
 
 
+class Number(str):
+    """A number as it was typed, so that the gold answer 1.50 keeps its digits."""
+
+
 def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -99,7 +103,7 @@ def json_records(file: IO[str]) -> Iterator[Record]:
     def decode(text: str, line: int) -> list[object]:
         try:
             text = COMMAND.sub(restore_backslash, text.rstrip())
-            return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+            return json.loads(text, parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
         except json.JSONDecodeError as error:
             hint = r" In JSON, a backslash is written \\." if "escape" in error.msg else ""
             raise ValueError(f"line {line + error.lineno - 1} is not valid JSON ({error.msg}).{hint}") from None
@@ -120,10 +124,11 @@ def json_records(file: IO[str]) -> Iterator[Record]:
 
 def as_header(cells: Iterable[str], header: tuple[str, ...]) -> list[str] | None:
     """The names, if one of the `header` names stands beside another name."""
-    names = [name.strip().lower() for name in cells]
-    if not set(header) & set(names) or sum(map(bool, names)) < 2:
+    names = [name.strip() for name in cells]
+    lowered = list(map(str.lower, names))
+    if not set(header) & set(lowered) or sum(map(bool, names)) < 2:
         return None
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    if repeated := [name for name in lowered if name and lowered.count(name) > 1]:
         raise ValueError(f"the header names the column {repeated[0]!r} twice.")
     return names
 
@@ -133,7 +138,9 @@ def no_header(header: tuple[str, ...]) -> ValueError:
 
 
 def is_data(cells: list[str], names: list[str]) -> bool:
-    return any(cell.strip() for cell in cells) and [cell.strip().lower() for cell in cells] != names
+    return any(cell.strip() for cell in cells) and [cell.strip().lower() for cell in cells] != list(
+        map(str.lower, names)
+    )
 
 
 def table_records(text: Iterator[str], header: tuple[str, ...]) -> Iterator[Record]:
@@ -175,7 +182,9 @@ def sheet_records(path: Path, split: str, header: tuple[str, ...]) -> Iterator[R
     def typed(value: object) -> str:
         if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
             return "#DATE!"  # what was typed is lost: Excel makes dates of 1/2 and 3-4
-        return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
+        if type(value) in (int, float):
+            return Number(f"{value:.15g}")
+        return "" if value is None else str(value)
 
     tables = {}
     for sheet in load_workbook(path, read_only=True, data_only=True):

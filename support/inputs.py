@@ -14,13 +14,13 @@ from support import version1
 from support.chat import Chat
 from support.console import say
 from support.files import Json, damaged, digest, json_lines, read_sealed, replacing, seal, write, write_sealed
-from support.model import Model, model_hash, save_description
+from support.model import Model, copy_weights, model_hash, save_description
 from support.rows import Row
 from support.sources import local_files
 
 
 def model_folder(run: Path) -> str:
-    """The config and the tokenizer."""
+    """The config and the tokenizer, and under --kl the start model's weights."""
     return str(run / "inputs" / "model")
 
 
@@ -124,8 +124,10 @@ class Inputs:
         self.record["benchmarks"].append({"name": source, "content": found, "file": name})
         return rows
 
-    def finish(self, model: Model) -> None:
+    def finish(self, model: Model, settings: Json) -> None:
         if not self.are_kept:
             save_description(self.folder / "model", model)
+            if settings["kl"]:  # the reference
+                copy_weights(settings["model"], self.folder / "model", model.config, settings["seed"])
             self.record["files"] |= seal(self.folder, [f"model/{name}" for name in os.listdir(self.folder / "model")])
         write_sealed(self.folder / "inputs.json", self.record)

@@ -4,12 +4,12 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import cycle, product
 from pathlib import Path
 
-from support.cells import MAX_TEXT, REASONING, Cells, conversation, merged, text, with_reasoning
+from support.cells import MAX_TEXT, REASONING, Cells, conversation, merged, text, typed, with_reasoning
 from support.choices import Choices, choices, ways_that_fit
 from support.console import or_exit
 from support.rows import Notes, Row, Turn, all_text
@@ -64,8 +64,13 @@ class Unusable(Exception):
     """A row that is left out, and why."""
 
 
-def read_rows(source: str, split: str, columns: Columns, notes: Notes, seed: int = 0) -> Iterator[Offer]:
-    """Each usable row, with the solutions that it offers. `notes` counts the others by reason."""
+def read_rows(
+    source: str, split: str, columns: Columns, notes: Notes, seed: int = 0, boxes: bool = True
+) -> Iterator[Offer]:
+    """Each usable row, with the solutions that it offers. `notes` counts the others by reason.
+
+    Without `boxes`, the rows are for a user's own verifier: they need no answer, and keep their other columns.
+    """
 
     @cache
     def numbering() -> set[str]:
@@ -77,16 +82,21 @@ def read_rows(source: str, split: str, columns: Columns, notes: Notes, seed: int
     used: dict[str, None] = {}
     usable = 0
     for n, record in records(source, split, columns.names("problem")):
-        seen |= dict.fromkeys(filter(None, record))
+        cells = Cells(record, used)
+        seen |= dict.fromkeys(filter(None, cells.record))
         row_id = f"{Path(source).name}:{n}"
         with or_exit(f"{source}: line {n}"):
             try:
-                offer = to_row(row_id, Cells(record, used), columns, seed, split == "train", numbering)
+                offer = (
+                    to_row(row_id, cells, columns, seed, split == "train", numbering)
+                    if boxes
+                    else as_written(row_id, cells, columns)
+                )
             except Unusable as reason:
                 notes.add(f"left out: {reason}", Row(row_id, "", "", "", ""))
                 continue
         usable += 1
-        if form := other_form(offer[0]):
+        if boxes and (form := other_form(offer[0])):
             notes.add(f"of them ask for the answer {form}, and the reward reads only a \\boxed{{}} one", offer[0])
         yield offer
     if not seen:
@@ -100,7 +110,10 @@ def read_rows(source: str, split: str, columns: Columns, notes: Notes, seed: int
     if not usable:
         sys.exit(f"{source}: no row has both a problem and an answer: {notes}.")
     unused = [name for name in seen if not any(name in (path, path.partition(".")[0]) for path in used)]
-    summary = f"columns used: {', '.join(used)}" + f"; not used: {', '.join(unused)}" * bool(unused)
+    summary = (
+        f"columns used: {', '.join(used)}"
+        + f"; {'not used' if boxes else 'only in row.extra'}: {', '.join(unused)}" * bool(unused)
+    )
     notes.read += filter(None, [folder_summary(source, split), summary])
 
 
@@ -137,6 +150,19 @@ def to_row(
     return Row(row_id, problem, answer, "", label, history), solutions
 
 
+def as_written(row_id: str, cells: Cells, columns: Columns, needs_problem: bool = True) -> Offer:
+    own = Cells(cells.original, {})  # to learn which columns this row's prompt and solutions take
+    history, problem, reply = prompt(own, columns)
+    solutions = offered(own, columns, reply)
+    cells.used |= own.used
+    if needs_problem and (not problem or ERROR_CELL.fullmatch(problem)):
+        raise Unusable("no problem")
+    taken = own.used.keys() - {*BEFORE, *AFTER}
+    extra = {name: typed(value) for name, value in cells.original.items() if name and name.strip().lower() not in taken}
+    answer = as_facts(cells.get(*columns.names("answer")), ", ")
+    return Row(row_id, problem, answer, "", columns.label(cells), history, extra), solutions
+
+
 def prompt(cells: Cells, columns: Columns) -> tuple[list[Turn], str, str]:
     """(The earlier turns, the problem, the reply if it comes from a conversation that has one.)"""
     names = columns.names("problem")
@@ -167,10 +193,10 @@ def prompt(cells: Cells, columns: Columns) -> tuple[list[Turn], str, str]:
     return history, problem, reply
 
 
-def as_facts(value: object) -> str:
+def as_facts(value: object, separator: str = "\n") -> str:
     """A table or an object is shown as JSON."""
     is_nested = isinstance(value, dict) or (isinstance(value, list) and any(isinstance(x, dict | list) for x in value))
-    return text(json.dumps(value, ensure_ascii=False, default=str) if is_nested else value)
+    return text(json.dumps(typed(value), ensure_ascii=False) if is_nested else value, separator)
 
 
 def offered(cells: Cells, columns: Columns, reply: str) -> list[str]:
@@ -248,16 +274,22 @@ def in_chunks(offers: Iterable[Offer]) -> Iterator[list[Offer]]:
         yield chunk
 
 
-def read_responses(source: str, columns: Columns) -> Iterator[tuple[str, Row, list[str]]]:
+def read_responses(source: str, columns: Columns, boxes: bool) -> Iterator[tuple[str, Row, list[str]]]:
     """Saved responses, as (the benchmark that they name, their row, their texts). A row with none has an empty one."""
     column = columns.names("solution")[0] if columns.solution_column else "response"
     for n, record in records(source, "test", (column,)):
+        row_id = f"{Path(source).name}:{n}"
         cells = Cells(record, {})
         with or_exit(f"{source}: line {n}"):
             given = cells.peek(column)
-            if not (cell := answer_cell(cells, columns)) or (given is None and column.partition(".")[0] not in record):
-                raise ValueError(f"it needs a {column} and an answer. See --solution_column and --answer_column.")
+            if given is None and column.partition(".")[0] not in cells.record:
+                raise ValueError(f"it needs a {column}. See --solution_column.")
             responses = list(map(text, given if isinstance(given, list) else [given]))
-            problem = as_facts(cells.get(*columns.names("problem")))
-            row = Row(f"{Path(source).name}:{n}", problem, gold_answer(cell, [], cells)[0], "", columns.label(cells))
-        yield str(record.get("benchmark")), row, responses or [""]
+            if not boxes:
+                row = as_written(row_id, cells, replace(columns, solution_column=column), needs_problem=False)[0]
+            elif cell := answer_cell(cells, columns):
+                problem = as_facts(cells.get(*columns.names("problem")))
+                row = Row(row_id, problem, gold_answer(cell, [], cells)[0], "", columns.label(cells))
+            else:
+                raise ValueError("it needs an answer. See --answer_column.")
+        yield str(cells.peek("benchmark")), row, responses or [""]

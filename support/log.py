@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -23,21 +23,24 @@ PHASES = ("sync", "sample", "grade", "wait", "check", "train", "eval", "save")
 
 
 def why_no_gradient(latest: dict[str, float]) -> str:
-    if latest.get("core_reward") == 0:
+    if latest.get("correct") == 0:
         if latest["cut_off"] == 1:
             return "every rollout was cut off. Raise --max_new_tokens, with another --out."
         if latest.get("no_box") == 1:
             return "no rollout has a \\boxed{} answer. Give the rows solutions, or start from a stronger --model."
         return "no rollout was correct. Give the rows solutions, or use easier ones."
-    if latest.get("core_reward") == 1:
+    if latest.get("correct") == 1:
         return "every rollout was correct, so every prompt was filtered or had no advantage. Use harder --data."
     return "every prompt was filtered, or its rollouts all earned the same. rollouts.jsonl has a few to read."
 
 
 def accuracy(line: Json) -> str:
+    score = f"accuracy {line['eval_accuracy']:.1%}"
+    if line["eval_no_box"] is None:  # a user's own verifier may give part marks
+        score += f", mean reward {line['eval_core_reward']:.3f}"
     if line["eval_trained_on"]:
-        return f"accuracy {line['eval_accuracy']:.1%} (with {line['eval_trained_on']:,} training problems among them)"
-    return f"held-out accuracy {line['eval_accuracy']:.1%}"
+        return f"{score} (with {line['eval_trained_on']:,} training problems among them)"
+    return f"held-out {score}"
 
 
 class Log:
@@ -55,6 +58,7 @@ class Log:
         self.had_gradient: bool = saved.get("had_gradient", False)  # in any step of the run
         self.warned: set[str] = set()
         self.wandb: Any = None
+        self.bar: Any = None
         if RANK:
             return
         if not saved and (folder / LOGS[0]).exists() and (folder / LOGS[0]).stat().st_size:
@@ -105,7 +109,11 @@ class Log:
 
     def baseline(self, evaluation: Json) -> None:
         self.before = {f"{name}_before": value for name, value in evaluation.items()}
-        say(f"step 0: {accuracy(evaluation)}")
+        shares = {"with no box": evaluation["eval_no_box"], "cut off": evaluation["eval_cut_off"]}
+        say(
+            f"step 0: {accuracy(evaluation)}"
+            + "".join(f", {x:.1%} {name}" for name, x in shares.items() if x is not None)
+        )
 
     def rollout(self, **values: float) -> None:
         self.rollouts.append(values)
@@ -147,18 +155,25 @@ class Log:
             self.warned.add(reason)
             say(f"No step has had a gradient so far: {reason}")
 
-    def step(self, state: Json, groups: list[Json], metrics: Json) -> None:
-        """alpha, M and D are over the step's prompts. Rewards and lengths are over all that was last sampled."""
+    def step(
+        self, state: Json, groups: list[Json], trained: Collection[tuple[str, tuple[int, ...]]], metrics: Json
+    ) -> None:
+        """alpha, M and D are over the step's prompts. Rewards and lengths are over all that was last sampled.
+
+        `trained` holds each kind of loss with each prompt that got it.
+        """
         line = {name: state[name] for name in ("step", "prompts", "demonstrations")}
         samples = self.samples(groups, state["step"])
         for name in ("alpha", "M", "D"):
             values = [sample[name] for sample in samples if sample[name] is not None]
             line[name] = fmean(values) if values else None
+        for kind in ("sft", "rl"):
+            line[f"{kind}_share"] = fmean((kind, tuple(group["prompt"])) in trained for group in groups)
         if self.rollouts:
             self.latest["filtered"] = self.sums["filtered"] / self.sums["prompts"]
         self.had_gradient |= metrics["grad_norm"] > 0
         self.warn_of_no_gradient()
-        line |= self.latest | metrics | self.before
+        line |= {"kl": None} | self.latest | metrics | self.before
         line["tokens_generated"] = sum(rollout["length"] for rollout in self.rollouts)
         line["checks_killed"] = self.sums["checks_killed"]
         line |= {f"time_{phase}": self.sums[f"time_{phase}"] for phase in PHASES}
@@ -190,15 +205,17 @@ class Log:
             say(f"step {line['step']}: {accuracy(line)}{rest}")
 
     def close(self) -> None:
-        self.bar.close()
+        if self.bar is not None:
+            self.bar.close()
         if self.wandb:
             self.wandb.finish()
+        self.bar = self.wandb = None
 
     def sum_up(self, step: int, data_is_left: bool) -> None:
         """The run's last words. One that learned nothing has failed."""
         if not self.had_gradient:
             sys.exit(0 if RANK else f"No step had a gradient, so nothing was learned: {why_no_gradient(self.latest)}")
-        if self.latest.get("core_reward") == 0:
+        if self.latest.get("correct") == 0:
             say(f"No rollout of the last round was correct. {self.folder / 'rollouts.jsonl'} has a few to read.")
         limits = ["--steps"] * (step >= (self.config["steps"] or math.inf)) + ["--epochs"] * (not data_is_left)
         where = f"its model is in {self.folder / 'model'}"

@@ -6,7 +6,8 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from support import toy
 from support.chat import Chat
 from support.console import RANK, WORLD, or_exit
 from support.engine import Weights
-from support.files import checksums, digest, flush, seal, write
+from support.files import Json, checksums, digest, flush, seal, write
 from support.ranks import DEVICE, gather, own_rows, whole
 from support.scoring import Policy
 
@@ -67,6 +68,31 @@ def describe(name: str, phrases: list[str]) -> tuple[PreTrainedConfig, PreTraine
     except OSError:  # it has none
         ends = config.eos_token_id
     return config, tokenizer, [ends] if isinstance(ends, int) else ends or []
+
+
+def configured(config: PreTrainedConfig, chat: Chat, rope_theta: float, context: int, dtype: str) -> Model:
+    """As it is run, and as it is saved."""
+    config.rope_parameters["rope_theta"] = rope_theta
+    config.max_position_embeddings = context
+    config.dtype = getattr(torch, dtype)
+    config.eos_token_id = chat.stop_ids
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    return Model(config, chat)
+
+
+def trained_with(name: str, reward: str | None, built_in: Collection[str]) -> tuple[str, str | None]:
+    """(The reward to score a model by, its own system prompt if that goes with it.) `reward` is the flag's."""
+    config: Json = {}
+    with suppress(Exception):  # opening the model says what is wrong
+        config = {} if name == "tiny" else PreTrainedConfig.get_config_dict(name)[0]
+    saved, prompt = config.get("sls_reward", "base"), config.get("sls_system_prompt")
+    if reward:
+        return reward, prompt if Path(reward).name == saved else None
+    if saved not in built_in and (config.get("sls_own_verifier") or prompt is None):
+        sys.exit(
+            f"{name} was trained with the reward {saved}, which it needs to be scored. Give its file with --reward."
+        )
+    return saved if saved in built_in else "base", prompt
 
 
 download = lru_cache(partial(snapshot_download, allow_patterns="model*.safetensors*"))
@@ -119,15 +145,15 @@ def read_slice(files: list[Path], name: str, shape: torch.Size, start: int, stop
     return torch.cat(parts)
 
 
-def model_reader(name: str, config: PreTrainedConfig, seed: int) -> Reader:
-    """read_slice on a model's files, or on the random weights of the built-in one. All ranks call this."""
+def model_reader(name: str, config: PreTrainedConfig, seed: int, alone: bool = False) -> Reader:
+    """read_slice on a model's files, or on the built-in one's random weights. All ranks call this, or one `alone`."""
     if name == "tiny":
         torch.manual_seed(seed)
         weights = transformers.AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict())).state_dict()
         return lambda name, shape, start, stop: weights[name][start:stop]
     version = stored_version(name)
     files = weight_files(name)
-    ranks_agree = not Path(name).is_dir() or len(set(gather(version))) == 1  # each machine has its own download
+    ranks_agree = alone or not Path(name).is_dir() or len(set(gather(version))) == 1  # a download is per machine
 
     def read(key: str, shape: torch.Size, start: int, stop: int) -> Tensor:
         try:
@@ -191,6 +217,12 @@ def save_shards(folder: Path, weights: Weights) -> None:
     if files:
         index = {"metadata": {}, "weight_map": files | dict.fromkeys(shard, last)}
         write(folder / "model.safetensors.index.json", json.dumps(index, indent=2))
+
+
+def copy_weights(name: str, folder: Path, config: PreTrainedConfig, seed: int) -> None:
+    """For one rank alone. They keep the type that they are stored in."""
+    read = model_reader(name, config, seed, alone=True)
+    save_shards(folder, ((key, read(key, p.shape, 0, len(p))) for key, p in Policy(config).named_parameters()))
 
 
 def save_model(folder: Path, model: Model, weights: Weights) -> dict[str, str]:

@@ -1,8 +1,17 @@
-"""A row, the notes on what became of a source's rows, and when two rows are one problem. No torch."""
+"""Rows: what one holds, files of them, the notes on a source's, and when two are one problem. No torch."""
 
+import json
+import os
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+
+from support.console import say
+from support.files import Json, cache_folder, digest, locked, read_sealed, replacing, write_sealed
 
 OPTION = re.compile(r"(?m)^ *\(?([A-J])[).:] *(\S.*)$")  # on a line of its own, after its letter
 Turn = dict[str, str]  # a role and its content
@@ -15,6 +24,7 @@ class Row(NamedTuple):
     solution: str  # the demonstration, or "" if there is none
     type: str  # one of the paper's categories, or ""
     history: list[Turn] = []  # the turns before the problem, the row's own system turn among them
+    extra: Json = {}  # for a user's own verifier: the other columns, as the source names and types them
 
 
 class Notes(Counter[str]):
@@ -33,6 +43,41 @@ class Notes(Counter[str]):
         return "; ".join(counts + self.read)
 
 
+class RowFile:
+    """Prepared rows, left on disk and read by their number."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = open(path, "rb")  # noqa: SIM115
+        self.offsets = np.cumsum([0, *map(len, self.file)])
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, i: int) -> Row:
+        return Row(*json.loads(self.line(i)))
+
+    def line(self, i: int) -> str:
+        return os.pread(self.file.fileno(), self.offsets[i + 1] - self.offsets[i], self.offsets[i]).decode()
+
+
+def cached_rows(key: str, prepare: Callable[[Notes], Iterable[Row]]) -> Path:
+    """A file in the cache, with its notes and its hash beside it. One process makes it while the others wait."""
+    path = cache_folder() / f"{key}.jsonl"
+    with locked(path.with_suffix(".lock")):
+        if about := read_sealed(path.with_suffix(".json")):
+            if about["hash"] == digest([path]):
+                return path
+            say(f"{path} is damaged, so its rows are prepared again.")
+        notes = Notes()
+        with replacing(path) as file:
+            file.writelines(json.dumps(row) + "\n" for row in prepare(notes))
+        write_sealed(path.with_suffix(".json"), {"hash": digest([path]), "notes": str(notes)})
+    return path
+
+
 def all_text(row: Row) -> str:
     return "\n".join([*(turn["content"] for turn in row.history), row.problem])
 
@@ -46,4 +91,4 @@ def question(row: Row) -> str:
 
 def question_and_answer(row: Row) -> tuple[str, str]:
     """Rows that share these are one problem. An option counts by its text, not by its letter."""
-    return question(row), dict(OPTION.findall(row.problem)).get(row.answer, row.answer)
+    return question(row), dict(OPTION.findall(row.problem)).get(row.answer, row.answer) + json.dumps(row.extra)

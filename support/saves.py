@@ -15,6 +15,8 @@ from support.log import Log
 from support.model import Model, full_weights, save_model
 from support.ranks import from_rank_0, gather
 
+RANKED_BY = ("eval_accuracy", "eval_core_reward")
+
 
 class Saves:
     """All ranks call each method together."""
@@ -82,7 +84,7 @@ class Saves:
         with or_exit(f"{path} is damaged. Move its folder away"):
             best = json.loads(path.read_text())
             if best["eval_key"] == record["eval_key"]:
-                return record["eval_accuracy"] > best["eval_accuracy"]
+                return [record[name] for name in RANKED_BY] > [best[name] for name in RANKED_BY]
         aside = self.folder / f"best-{best['eval_key']}-step-{best['step']}"
         path.parent.rename(aside)
         say(f"The benchmarks have changed, so best/ starts again. The best model on the earlier ones is now {aside}.")

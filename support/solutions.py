@@ -102,11 +102,13 @@ def conclusion(solution: str, gold: str) -> str:
     return (min if stated else max)(found)[1].rpartition("=")[2].strip("\n .,") if found else stated
 
 
-def balanced(solution: str, thinks: bool) -> str | None:
-    """The boxed solution with each block closed, or None. If the model `thinks`, a think block comes first."""
+def balanced(solution: str, thinks: bool, is_boxed: bool) -> str | None:
+    """The solution with each block closed, or None. If the model `thinks`, a think block comes first."""
+    if thinks and not is_boxed and "think>" not in solution:  # we cannot tell its answer from its working
+        solution = f"<think>\n\n</think>\n\n{solution}"
     if "<think>" not in solution and (thinks or "</think>" in solution):
         solution = f"<think>\n{solution}"
-    if "<think>" in solution and "</think>" not in solution:
+    if is_boxed and "<think>" in solution and "</think>" not in solution:
         solution += f"\n</think>\n\nThe answer is $\\boxed{{{last_box(solution)}}}$."
     for block in ("think", "answer"):
         if re.findall(rf"<(/?){block}>", solution) not in ([], ["", "/"]):

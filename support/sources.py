@@ -31,7 +31,7 @@ def records(source: str, split: str, header: tuple[str, ...]) -> Iterator[Record
         for place, record in file_records(path, split, header):
             count += 1
             place = count if is_shard else place if len(paths) == 1 else f"{path.name}:{place}"
-            yield place, {name.strip().lower(): value for name, value in record.items()}
+            yield place, record
 
 
 def files(source: str, split: str) -> list[Path]:

@@ -5,7 +5,6 @@ Axes: B rollouts being decoded, V vocabulary, d head size.
 
 import random
 from collections import Counter
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from support import gpu
 from support.cpu import packed, product
-from support.engine import Request, Rollout, Weights, cache_bytes_per_token
+from support.engine import Request, Rollout, Sampled, Weights, cache_bytes_per_token
 from support.model import Model
 from support.ranks import CUDA, DEVICE, device_bytes, on_device
 from support.scoring import Attend, Pack, Policy
@@ -74,7 +73,7 @@ class TorchEngine:
         self.sync([(name, torch.empty(0)) for name, _ in self.policy.named_parameters()])
 
     @torch.no_grad()
-    def generate(self, requests: list[Request], n: int, temperature: float) -> Iterator[tuple[int, list[Rollout]]]:
+    def generate(self, requests: list[Request], n: int, temperature: float, top_p: float = 1.0) -> Sampled:
         """Yields (a request's index, its n rollouts) as each request finishes."""
         groups = {i: [Rollout() for _ in range(n)] for i in range(len(requests))}
         waiting = [
@@ -92,7 +91,7 @@ class TorchEngine:
             live, waiting = self.refill(live, waiting)
             rows = len(live)
             for _ in range(self.STRETCH):
-                self.decode(live, temperature)
+                self.decode(live, temperature, top_p)
                 ended = [b for b, slot in enumerate(live) if has_ended(slot.rollout.tokens, requests[slot.request])]
                 for i in [live[b].request for b in ended]:
                     finished[i] += 1
@@ -137,24 +136,26 @@ class TorchEngine:
 
         return attend
 
-    def decode(self, live: list[Slot], temperature: float) -> None:
+    def decode(self, live: list[Slot], temperature: float, top_p: float) -> None:
         """Adds a token to each live rollout."""
         last = on_device([(slot.rollout.tokens or slot.prompt)[-1] for slot in live])
         positions = on_device([slot.length - 1 for slot in live])
         draws = on_device([slot.rng.random() for slot in live], torch.float64)
         if CUDA:  # one recording serves the whole stretch. Rows that have ended go on writing where nothing reads
             if not self.replay:
-                whole_cache = partial(self.draw, width=self.cache[0].shape[3], temperature=temperature)
+                whole_cache = partial(self.draw, width=self.cache[0].shape[3], temperature=temperature, top_p=top_p)
                 self.replay = gpu.Replay(whole_cache, [last, positions, draws], warm_up=self.cold)
                 self.cold = False
             drawn = self.replay(last, positions, draws)
         else:
-            drawn = self.draw(last, positions, draws, max(slot.length for slot in live), temperature)
+            drawn = self.draw(last, positions, draws, max(slot.length for slot in live), temperature, top_p)
         for slot, (token, logp) in zip(live, drawn.tolist(), strict=True):
             slot.rollout.tokens.append(int(token))
             slot.rollout.logps.append(logp)
 
-    def draw(self, last: Tensor, positions: Tensor, draws: Tensor, width: int, temperature: float) -> Tensor:
+    def draw(
+        self, last: Tensor, positions: Tensor, draws: Tensor, width: int, temperature: float, top_p: float
+    ) -> Tensor:
         """One pass over the cache's first B rows. Returns each one's new token and its log-prob, as [B, 2]."""
         B = len(last)
         row = torch.arange(B, device=DEVICE)
@@ -170,6 +171,10 @@ class TorchEngine:
 
         logits = product(self.policy.hidden(last, positions, attend), self.head).float()  # [B, V]
         probs = logits.div_(temperature or 1.0).softmax(1)
+        if top_p < 1:  # a token stays if those likelier than it add up to less
+            descending, order = probs.sort(1, descending=True)
+            kept = descending * (descending.cumsum(1) - descending < top_p)
+            probs = probs.scatter(1, order, kept / kept.sum(1, keepdim=True))
         if temperature:  # invert the cumulative distribution: one random number a token, not V of them
             cumulative = probs.cumsum(1, dtype=torch.float64)
             tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)

@@ -154,7 +154,7 @@ def run_checks(check: Settings, scratch: Path) -> None:
     cfg = sls.configure(dict(model=str(scratch / "model"), out=str(scratch / "run"), **sizes))
     check_gradient(cfg)
     policy, opened = load(cfg)
-    optimizer = sls.adamw(policy)
+    optimizer = sls.adamw(policy, cfg)
     check_long_sequences(policy, optimizer, cfg, check)
     check_resuming(policy, optimizer, cfg)
     checker = Checker()

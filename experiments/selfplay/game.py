@@ -124,8 +124,8 @@ class Player:
     def __init__(self, model: Model, cfg: sls.Settings, read: Reader, lr: float) -> None:
         self.policy = sls.shard(model, read, cfg)
         self.cfg = cfg
-        self.state = sls.State(0, lr=lr)
-        self.optimizer = sls.adamw(self.policy)
+        self.state = sls.State(1, lr=lr)
+        self.optimizer = sls.adamw(self.policy, cfg)
         self.weights = partial(full_weights, self.policy, model.config.dtype)
 
     def learn(self, terms: list[Term]) -> None:
