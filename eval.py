@@ -7,54 +7,36 @@ python eval.py --responses saved.jsonl --out DIR                       # rows of
 
 import json
 import math
-import random
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import NamedTuple
 
 from tqdm import tqdm
 
-import data
 import rewards
 from rewards import REWARDS, Reward, format_reward, type_reward
 from rollout import Problem, Sampler, open_model
 from run_folder import claim, parse_flags, run_command
+from support.benchmarks import Benchmark, read_benchmarks
 from support.chat import Chat
 from support.console import RANK, WORLD, require, say
 from support.engine import Weights
 from support.files import Json, digest, read_sealed, source_hash, write_sealed
 from support.flags import Shared
 from support.inputs import Inputs
-from support.layouts import Columns, read_responses, read_rows
+from support.layouts import read_responses
 from support.model import model_hash, stored_weights, trained_with
 from support.ranks import from_rank_0, gather, gather_lists, require_usable_gpus, start_ranks
 from support.results import refuse_foreign, write_results
-from support.rows import Notes, Row, question, question_and_answer
+from support.rows import Row, question_and_answer
 from support.solutions import last_box
 from support.workers import Checker
 
-BENCHMARKS = {
-    "aime24": "HuggingFaceH4/aime_2024:default:train",
-    "aime25": "math-ai/aime25:default:test",
-    "amc": "AI-MO/aimo-validation-amc:default:train",
-    "amc23": "math-ai/amc23:default:test",
-    "math500": "HuggingFaceH4/MATH-500:default:test",
-    "mmlu_pro": "TIGER-Lab/MMLU-Pro:default:test",
-    "mmlu_pro_validation": "TIGER-Lab/MMLU-Pro:default:validation",
-    "gpqa": "Idavidrein/gpqa:gpqa_diamond:train",
-    "olympiadbench": "Hothan/OlympiadBench:OE_TO_maths_en_COMP:train",
-    "minerva": "math-ai/minervamath:default:test",
-    "gsm8k": "openai/gsm8k:main:test",
-}
 IN_DISTRIBUTION = ["math500", "aime24", "aime25", "amc"]  # Table 2's average
 OUT_OF_DISTRIBUTION = ["mmlu_pro", "gpqa"]
 PAPER = IN_DISTRIBUTION + OUT_OF_DISTRIBUTION
 TEMPERATURE = 0.6  # section 4
-GPQA_ACCESS = "GPQA is gated: accept the terms at https://huggingface.co/datasets/Idavidrein/gpqa and `hf auth login`."
 
 
 @dataclass
@@ -74,79 +56,12 @@ class Settings(Shared):
     engine_memory: float = 0.8  # the share of a device's memory that the engine may take
 
 
-class Benchmark(NamedTuple):
-    name: str
-    rows: list[Row]  # each a problem of its own
-    k: int
-    trained_on: int | None = None  # how many of them a run's training set holds too
-
-    def subset(self, limit: int | None) -> "Benchmark":
-        """Always the same problems. Not the first ones, since benchmarks are often sorted by subject."""
-        chosen = random.Random(0).sample(range(len(self.rows)), min(len(self.rows), limit or len(self.rows)))
-        return self._replace(rows=[self.rows[i] for i in sorted(chosen)])
-
-
-def name_and_source(spec: str) -> tuple[str, str]:
-    """Reads one value of --bench."""
-    name, named, source = spec.partition("=")
-    if named and not Path(spec).exists():
-        return name, source
-    for name, hub in BENCHMARKS.items():
-        if spec in (name, hub, hub.split(":")[0]):
-            return name, hub
-    return Path(spec).stem if Path(spec).exists() else spec, spec
-
-
-def read_benchmark(source: str, cfg: Shared, boxes: bool) -> list[Row]:
-    if source.isidentifier() and not Path(source).exists():
-        sys.exit(f"--bench {source} is neither a file nor one of {', '.join(BENCHMARKS)}.")
-    ours = source in BENCHMARKS.values() or source.startswith("builtin:")  # the column flags are for users' files
-    notes = Notes()
-    rows = [row for row, _ in read_rows(source, "test", Columns() if ours else cfg, notes, cfg.seed, boxes)]
-    if notes or not ours:
-        say(f"{source}: {notes}")
-    return rows
-
-
 def load_benchmarks(
-    specs: list[str], cfg: Shared, chat: Chat, reward: str = "base", kept: Inputs | None = None
+    specs: list[str], cfg: Shared, chat: Chat, reward: str, kept: Inputs | None = None
 ) -> list[Benchmark]:
-    """Loads them all before any slow work, so that one that is missing is known at once."""
-    benchmarks: dict[str, Benchmark] = {}
-    for name, source in map(name_and_source, specs):
-        if name in benchmarks:
-            sys.exit(f"--bench has two benchmarks called {name}. Name them: NAME=FILE.")
-        try:
-            read = partial(read_benchmark, source, cfg, REWARDS[reward].reads_boxes)
-            rows = kept.benchmark(source, read) if kept else read()
-        except SystemExit as stop:
-            if source != BENCHMARKS["gpqa"] or not isinstance(stop.code, str):
-                raise
-            if len(specs) == 1:
-                sys.exit(f"{stop.code} {GPQA_ACCESS}")
-            say(f"Skipping gpqa. {stop.code}\n{GPQA_ACCESS}")
-            continue
-        recipe = data.Recipe("base", cfg.context, max_new_tokens=1)
-        for row, fit in zip(rows, data.fits([(row, "") for row in rows], recipe, chat), strict=True):
-            if not fit:
-                sys.exit(f"{row.id}: the problem is longer than the context of {cfg.context} tokens. See --context.")
-        copies: dict[tuple[str, str], list[Row]] = {}  # some sets repeat each problem, to have it answered k times
-        for row in rows:
-            copies.setdefault(question_and_answer(row), []).append(row)
-        k = max(32 if name.lower().startswith(("aime", "amc")) else 1, min(map(len, copies.values())))
-        if len(copies) < len(rows):
-            say(f"{name}: its {len(rows):,} rows are {len(copies):,} problems.")
-        benchmarks[name] = Benchmark(name, [same[0] for same in copies.values()], k)
-    return list(benchmarks.values())
-
-
-def questions(benchmarks: list[Benchmark]) -> list[set[str]]:
-    return [set(map(question, bench.rows)) for bench in benchmarks]
-
-
-def count_trained_on(benchmarks: list[Benchmark], training: Iterable[Row]) -> list[Benchmark]:
-    asked = set(map(question, training if benchmarks else ()))
-    return [bench._replace(trained_on=sum(question(row) in asked for row in bench.rows)) for bench in benchmarks]
+    """Section 4 takes avg@32 on AIME and AMC, and one response to each problem of the rest."""
+    benchmarks = read_benchmarks(specs, cfg, chat, REWARDS[reward].reads_boxes, kept)
+    return [b._replace(k=max(b.k, 32)) if b.name.lower().startswith(("aime", "amc")) else b for b in benchmarks]
 
 
 def graded_line(problem: int, row: Row, response: str, r: float | None, reward: Reward) -> Json:
@@ -238,7 +153,12 @@ def report(out: Path, graded: dict[str, list[Json]], settings: Json, benchmarks:
 
 
 def evaluate(
-    sampler: Sampler, weights: Weights, version: str, benchmarks: list[Benchmark], temperature: float, out: Path
+    sampler: Sampler,
+    weights: Weights,
+    version: str,
+    benchmarks: list[Benchmark],
+    out: Path,
+    temperature: float = TEMPERATURE,
 ) -> Json:
     """Runs the benchmarks that out/scored does not hold for this `version` of the weights, and reports them all."""
     if not benchmarks:
@@ -276,7 +196,7 @@ def evaluate(
 
 def evaluate_stored(name: str, sampler: Sampler, benchmarks: list[Benchmark], temperature: float, out: Path) -> None:
     weights = stored_weights(name, sampler.model.config, sampler.cfg.seed)  # first, to notice a save during the hash
-    evaluate(sampler, weights, from_rank_0(lambda: model_hash(name)), benchmarks, temperature, out)
+    evaluate(sampler, weights, from_rank_0(lambda: model_hash(name)), benchmarks, out, temperature)
 
 
 def grade_file(path: str, cfg: Settings, reward: Reward, checker: Checker) -> list[Json]:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple, Protocol
 
 import torch
@@ -178,8 +179,8 @@ class Response(NamedTuple):
 class Graded(NamedTuple):
     problem: int
     rollout: Rollout
-    text: str
-    r: float | None  # the core reward, or None if its check was killed
+    r: float  # Eq. 6
+    R: float  # Eq. 11
 
 
 class Sampler:
@@ -222,7 +223,7 @@ class Sampler:
         if not sent or not torch.equal(self.engine.weight(probe), sent[0]):
             sys.exit(f"The weight sync failed: the {self.cfg.engine} engine's {probe} is not the trainer's.")
 
-    def check_gap(self, gap: float) -> None:
+    def checked_gap(self, gap: float) -> float:
         if not math.isfinite(gap):
             sys.exit(
                 "The model's log-probs are not finite: the run has diverged. Try a lower --lr, with another --out."
@@ -232,6 +233,7 @@ class Sampler:
             sys.exit(
                 f"The engine's log-probs are {gap:.2f} from the trainer's: the two are not running the same model."
             )
+        return gap
 
     def request(self, problem: Problem) -> Request:
         seed = random.Random(f"{self.cfg.seed} {problem.seed}").getrandbits(62)
@@ -258,6 +260,18 @@ class Sampler:
             mine = [(i, each) for i, responses in self.sample(problems, n, temperature) for each in responses]
             self.engine.sleep()
         with log.timing("grade"):  # what is left of it: the checker worked while the engine sampled
-            graded = [Graded(i, each.rollout, each.text, each.r.result()) for i, each in mine]
+            checked = [(i, each.rollout, each.text, each.r.result()) for i, each in mine]
         with log.timing("wait"):
-            return gather_lists(graded)
+            checked = gather_lists(checked)
+
+        reward = REWARDS[self.reward]
+        graded = []
+        for i, rollout, text, result in checked:
+            r = reward.earned(result)
+            R = reward.total(r, text, problems[i].row.type)
+            graded.append(Graded(i, rollout, r, R))
+            entropy = -fmean(rollout.logps)  # Eq. 19, estimated from the sampled tokens
+            earned = dict(reward=R, core_reward=r, auxiliary_reward=R - r, correct=r == reward.core_high)
+            log.rollout(**earned, entropy=entropy, **self.model.chat.shape(rollout.tokens, text, reward.reads_boxes))
+        log.round(len(problems), killed=sum(result is None for *_, result in checked))
+        return graded

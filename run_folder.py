@@ -142,7 +142,9 @@ class RunFolder:
             "versions": {name: version(name) for name in ("torch", "transformers", "vllm", "math-verify")},
             "ranks": WORLD,
             "run_id": self.old.get("run_id", f"{time.time_ns():x}"),
-            "first_launch": first.get("first_launch", {"epochs": first["epochs"], "steps": first["steps"]}),
+            "first_launch": first.get(
+                "first_launch", {"planned_epochs": first["epochs"], "planned_steps": first["steps"]}
+            ),
         }
         write(self.path / "config.json", json.dumps(config, indent=2))
         if not self.was_saved and not any(self.path.glob("checkpoint/step-*")):

@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, repeat, zip_longest
+from itertools import chain, repeat
 from pathlib import Path
 from statistics import fmean
 from typing import Literal, NamedTuple, TypeVar
@@ -43,11 +43,13 @@ import rollout
 from rewards import REWARDS, exact, normalised_core, start_checker
 from rollout import Problem, Sampler
 from run_folder import RunFolder, claim_run, parse_flags, run_command
+from support.benchmarks import Benchmark, count_trained_on, questions
 from support.checkpoint import Checkpoint
 from support.console import WORLD, say
 from support.files import Json, source_hash
 from support.flags import Shared, completed
-from support.inputs import Inputs, model_folder, row_files
+from support.inputs import Inputs, announce, model_folder, row_files
+from support.kl import add_reference, divergence
 from support.log import Log
 from support.model import Model, Reader, fill, full_weights, model_reader
 from support.ranks import CUDA, DEVICE, barrier, from_rank_0, on_device, require_usable_gpus, start_ranks, whole
@@ -245,12 +247,6 @@ def log_ratio(logp: Tensor, old_logp: list[float], cfg: Settings) -> Tensor:
     return log_rho.mean().expand_as(logp) if cfg.ratio == "sequence" else log_rho
 
 
-def divergence(logp: Tensor, reference: list[float]) -> Tensor:
-    """GRPO's estimate of the KL to the start model, for each token."""
-    log_ratio = on_device(reference, torch.float32) - logp
-    return log_ratio.exp() - log_ratio - 1
-
-
 def rl_terms(group: Group, weighted_advantages: list[float], cfg: Settings, weighted_kl: float = 0.0) -> list[Term]:
     """The summands of Eq. 13, one per rollout. Each A comes multiplied by its positive weight, 1 / G included."""
     low = EPSILON[cfg.ratio][0] if cfg.clip_low is None else cfg.clip_low
@@ -259,7 +255,7 @@ def rl_terms(group: Group, weighted_advantages: list[float], cfg: Settings, weig
     def term(j: int, A: float) -> Term:
         def loss(logp: Tensor) -> Tensor:
             rho = log_ratio(logp, group.logps[j], cfg).exp()
-            penalty = weighted_kl and weighted_kl * divergence(logp, group.reference[j]).mean()
+            penalty = weighted_kl and weighted_kl * divergence(logp, group.reference[j])
             return -torch.minimum(rho * A, rho.clamp(1 - low, 1 + high) * A).mean() + penalty  # Eq. 13
 
         def clipped(logp: Tensor) -> Tensor:
@@ -366,7 +362,7 @@ def update(policy: Policy, optimizer: Optimizer, terms: list[Term], state: State
 
 
 def sample_round(
-    policy: Policy, reference: Policy | None, sampler: Sampler, rows: list[Row], state: State, cfg: Settings, log: Log
+    policy: Policy, sampler: Sampler, rows: list[Row], state: State, cfg: Settings, log: Log
 ) -> list[Group]:
     """Each rank samples and grades its share of the rows. Every rank returns all the groups."""
     config, chat = sampler.model
@@ -380,29 +376,16 @@ def sample_round(
 
     reward = REWARDS[cfg.reward]
     problems = [Problem(g.prompt, row, seed=str(g.position)) for g, row in zip(groups, rows, strict=True)]
-    graded = sampler.round(full_weights(policy, config.dtype), problems, state.G, cfg.temperature, log)
-    sequences = [Sequence(groups[each.problem].prompt, each.rollout.tokens, cfg.temperature) for each in graded]
-    at_start = rescore(reference, sequences, cfg.token_budget) if reference else []
-    for (i, sampled, text, grade), start_logps in zip_longest(graded, at_start):
-        r = reward.earned(grade)
-        R = reward.total(r, text, rows[i].type)
+    for i, sampled, r, R in sampler.round(full_weights(policy, config.dtype), problems, state.G, cfg.temperature, log):
         groups[i].responses.append(sampled.tokens)
         groups[i].logps.append(sampled.logps)
         groups[i].core.append(r)
         groups[i].rewards.append(R)
-        measured = dict(reward=R, core_reward=r, auxiliary_reward=R - r, correct=r == reward.core_high)
-        measured["entropy"] = -fmean(sampled.logps)  # Eq. 19, estimated from the sampled tokens
-        if start_logps:
-            groups[i].reference.append(start_logps)
-            measured["kl"] = divergence(on_device(sampled.logps, torch.float32), start_logps).mean().item()
-        log.rollout(**measured, **chat.shape(sampled.tokens, text, reward.reads_boxes))
     for group, row in zip(groups, rows, strict=True):
         group.M, group.D = mastery(group.core, cfg), dispersion(group.rewards)  # Eq. 1
         group.demo_reward = exact(reward.core_high + reward.auxiliary(row.solution, row.type)) if row.solution else None
     with log.timing("check"):
-        gap = engine_gap(policy, groups, cfg)
-        sampler.check_gap(gap)
-    log.round(len(groups), gap, killed=sum(each.r is None for each in graded))
+        log.latest["logprob_gap"] = sampler.checked_gap(engine_gap(policy, groups, cfg))
     for group, row in zip(groups[:2], rows, strict=False):
         log.example(vars(group), row.problem, row.answer, list(map(chat.decode, group.responses)))
     return groups
@@ -448,9 +431,7 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
         sampler = Sampler(model, checker, cfg, cfg.reward, chain(rows, *(bench.rows for bench in benchmarks)))
         saves = Saves(checkpoint, model, policy, optimizer, config)
         log = held.enter_context(closing(Log(out, config, checkpoint.saved)))
-        state = State(
-            len(rows), config["first_launch"]["epochs"], config["first_launch"]["steps"], G=cfg.group_size, lr=cfg.lr
-        )
+        state = State(len(rows), **config["first_launch"], G=cfg.group_size, lr=cfg.lr)
         vars(state).update(checkpoint.state(len(rows), Group))
         total = cfg.epochs * len(rows)
         watching = bool(benchmarks and cfg.eval_every)
@@ -467,8 +448,11 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
             if state.prompts and saves.are_due(state.step):
                 saves.save(vars(state), log)
             if steps is None:
-                next_rows = rows.round(state.prompts, cfg.rollout_batch)
-                groups = sample_round(policy, reference, sampler, next_rows, state, cfg, log)
+                groups = sample_round(policy, sampler, rows.round(state.prompts, cfg.rollout_batch), state, cfg, log)
+                if reference and state.G:
+                    log.latest["kl"] = add_reference(
+                        reference, list(map(vars, groups)), cfg.temperature, cfg.token_budget
+                    )
                 steps = method(groups, state, cfg, state.prompts >= total)
             step = next(steps, None)
             log.filtered(list(map(vars, state.filtered)))
@@ -493,9 +477,7 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
             saves.save(vars(state), log)
         log.close()
         version = f"{config['run_id']} step {state.step}"
-        scores = evaluation.evaluate(
-            sampler, weights(), version, benchmarks, evaluation.TEMPERATURE, out / "benchmarks"
-        )
+        scores = evaluation.evaluate(sampler, weights(), version, benchmarks, out / "benchmarks")
         barrier()  # no rank leaves while another still needs it
     log.sum_up(state.step, data_is_left=state.prompts < total or bool(state.queue))
     return scores
@@ -506,32 +488,26 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
 
 def set_up(
     cfg: Settings, free: set[str], source: str, checker: Checker, needs_demos: bool
-) -> tuple[Json, list[evaluation.Benchmark]]:
+) -> tuple[Json, list[Benchmark]]:
     """Copies all that the run needs into its folder, or checks the flags against what is there. Prints a summary."""
     folder = RunFolder(Path(cfg.out))
     inputs = Inputs(folder.path, folder.old)
     model, cfg = rollout.open_model(inputs.model(cfg.model), cfg.reward, cfg)
     folder.compare(vars(cfg), free, source)
-    say(f"Model   {cfg.model}: context {cfg.context:,}, RoPE theta {cfg.rope_theta:,.0f}, {cfg.dtype}")
-    say(f"Run     {cfg.out}: {WORLD} x {DEVICE.type}, {cfg.engine} engine, {cfg.reward} reward, lr {cfg.lr:g}")
-    say(f"Steps   {cfg.batch_size} prompts x {cfg.group_size} rollouts of up to {cfg.max_new_tokens:,} tokens")
+    announce(vars(cfg))
     benchmarks = evaluation.load_benchmarks(cfg.bench, cfg, model.chat, cfg.reward, inputs)
     recipe = data.Recipe(cfg.reward, cfg.context, cfg.max_new_tokens, cfg.paper_filters)
     prepared = inputs.prepared(cfg.data, model.chat, lambda name: data.cached(name, cfg, recipe, model.chat, checker))
-    held_out = [] if folder.old else evaluation.questions(benchmarks)  # a run that has begun keeps its rows
+    held_out = [] if folder.old else questions(benchmarks)  # a run that has begun keeps its rows
     for name, path, limit in zip(cfg.data, prepared, cfg.rows or repeat(None), strict=False):
         inputs.keep_rows(name, path, *data.draw(path, limit, held_out))
     rows = data.TrainingSet(row_files(folder.path, len(cfg.data)), cfg.mix, cfg.seed)
-    benchmarks = evaluation.count_trained_on(benchmarks, rows)
+    benchmarks = count_trained_on(benchmarks, rows)
     inputs.summarise(cfg.data, list(map(len, rows.sources)), [(b.name, len(b.rows), b.trained_on) for b in benchmarks])
     if needs_demos and not any(row.solution for row in rows):
         sys.exit("No row has a usable demonstration. See --solution_column, or train by RL alone: sls.py --alpha 1.")
-    hashes = {
-        "source_hash": source,
-        "model_hash": inputs.start_hash(cfg.model, needed=not (folder.was_saved or cfg.kl)),
-    }
-    inputs.finish(model, vars(cfg))
-    return folder.begin(vars(cfg) | hashes), benchmarks
+    start = inputs.finish(model, vars(cfg), start_is_needed=not (folder.was_saved or cfg.kl))
+    return folder.begin(vars(cfg) | {"source_hash": source, "model_hash": start}), benchmarks
 
 
 def configure(flags: Json, kind: type[Settings] = Settings) -> Settings:

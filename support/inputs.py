@@ -12,9 +12,10 @@ from pathlib import Path
 
 from support import version1
 from support.chat import Chat
-from support.console import say
+from support.console import WORLD, say
 from support.files import Json, damaged, digest, json_lines, read_sealed, replacing, seal, write, write_sealed
 from support.model import Model, copy_weights, model_hash, save_description
+from support.ranks import DEVICE
 from support.rows import Row
 from support.sources import local_files
 
@@ -32,6 +33,13 @@ def content(source: str, split: str) -> str | None:
     """A hash of a source's files, if they are on this machine."""
     files = local_files(source, split)
     return digest(files) if files else None
+
+
+def announce(cfg: Json) -> None:
+    """The start-up summary's first lines. Inputs.summarise prints the rest."""
+    say("Model   {model}: context {context:,}, RoPE theta {rope_theta:,.0f}, {dtype}".format(**cfg))
+    say("Run     {out}: {0} x {1}, {engine} engine, {reward} reward, lr {lr:g}".format(WORLD, DEVICE.type, **cfg))
+    say("Steps   {batch_size} prompts x {group_size} rollouts of up to {max_new_tokens:,} tokens".format(**cfg))
 
 
 class Inputs:
@@ -124,10 +132,13 @@ class Inputs:
         self.record["benchmarks"].append({"name": source, "content": found, "file": name})
         return rows
 
-    def finish(self, model: Model, settings: Json) -> None:
+    def finish(self, model: Model, settings: Json, start_is_needed: bool) -> str | None:
+        """Returns the start model's hash."""
+        start = self.start_hash(settings["model"], start_is_needed)
         if not self.are_kept:
             save_description(self.folder / "model", model)
             if settings["kl"]:  # the reference
                 copy_weights(settings["model"], self.folder / "model", model.config, settings["seed"])
             self.record["files"] |= seal(self.folder, [f"model/{name}" for name in os.listdir(self.folder / "model")])
         write_sealed(self.folder / "inputs.json", self.record)
+        return start

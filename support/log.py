@@ -118,10 +118,9 @@ class Log:
     def rollout(self, **values: float) -> None:
         self.rollouts.append(values)
 
-    def round(self, prompts: int, gap: float, killed: int) -> None:
+    def round(self, prompts: int, killed: int) -> None:
         self.sums["prompts"] += prompts
         self.sums["checks_killed"] += killed
-        self.latest["logprob_gap"] = gap
         self.latest |= {name: fmean(rollout[name] for rollout in self.rollouts) for name in self.rollouts[0]}
 
     def example(self, group: Json, problem: str, answer: str, responses: list[str]) -> None:

@@ -186,3 +186,13 @@ def assert_greedy_matches_generate(policy, sampler, stock):
         greedy = dict(do_sample=False, top_k=None, max_new_tokens=70, eos_token_id=sampler.model.chat.stop_ids)
         expected = stock.generate(torch.tensor([prompt]), **greedy)[0, len(prompt) :].tolist()
         assert [r.tokens for r in found[i]] == [expected, expected]
+
+
+def assert_top_p_is_followed(policy, sampler, stock):
+    sampler.sync(full_weights(policy, torch.float32))
+    [(_, rollouts)] = sampler.engine.generate([Request([5, 6, 7], 0, 1)], 200, 0.3, top_p=0.5)
+    logits = transformers.TopPLogitsWarper(0.5)(None, stock(torch.tensor([[5, 6, 7]])).logits[:, -1] / 0.3)[0]
+    assert {r.tokens[0] for r in rollouts} == set(logits.isfinite().nonzero().flatten().tolist())
+    assert [r.logps[0] for r in rollouts] == pytest.approx(
+        [logits.log_softmax(0)[r.tokens[0]].item() for r in rollouts], abs=1e-3
+    )

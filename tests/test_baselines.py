@@ -82,7 +82,7 @@ def test_the_gradient_is_the_formulas(models, name):
     groups = stale_groups(stock, [core[: 3 if name == "luffy" else 4] for core in CORES], 0.9, bonus=1)
     groups = [replace(group, demo_reward=3 - group.position / 4) for group in groups]
     formula(name, stock, groups).backward()
-    [(_, terms)] = BASELINES[name].method(groups, sls.State(6, 2, step=STEP), cfg, True)
+    [(_, terms)] = BASELINES[name].method(groups, sls.State(6, planned_epochs=2, step=STEP), cfg, True)
     sls.backward(policy, terms, 120)
     assert reference.gradient_error(policy, stock) < 1e-5
 
@@ -152,13 +152,15 @@ def test_a_method_refuses_just_the_flags_that_would_not_change_its_gradient(tmp_
     policy, cfg, stock = setup(models, batch_size=6)
     groups = stale_groups(stock, [core[: 3 if name == "luffy" else 4] for core in CORES], 0.9)
 
+    groups = [replace(group, reference=group.logps) for group in groups]
+
     def loss(**changes):
         state = sls.State(6, prompts=6, G=4)
         [(_, terms)] = BASELINES[name].method(groups, state, replace(cfg, **changes), True)
         return sls.backward(policy, terms, 500)["loss"]
 
     for flag, value in dict(
-        alpha="0.3", lam=0.5, clip_low=0.01, clip_high=0.01, ratio="sequence", temperature=2
+        alpha="0.3", lam=0.5, clip_low=0.01, clip_high=0.01, ratio="sequence", temperature=2, kl=0.5
     ).items():
         if flag == "ratio" and name != "sft":  # it also changes rho's denominator, which is set before the method
             continue
@@ -167,6 +169,12 @@ def test_a_method_refuses_just_the_flags_that_would_not_change_its_gradient(tmp_
                 train(tmp_path, coin, baselines.main, method=name, **{flag: value})
         else:
             assert flag not in baselines.ignored_flags(name)
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("hpt", ["sft"]), ("nft", []), ("dapo", ["rl"] * 4)])
+def test_part_marks_are_not_correct_answers(name, kinds):
+    steps = BASELINES[name].method([make_group([0.1, 0, 0, 0])], sls.State(1), baselines.Settings(), True)
+    assert [term.kind for _, terms in steps for term in terms] == kinds
 
 
 def test_sft_starts_no_engine_and_takes_its_own_defaults(tmp_path, coin, monkeypatch):

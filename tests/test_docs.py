@@ -1,6 +1,7 @@
 """The manual's edits and commands, taken from its pages and run on a copy of the source."""
 
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -8,9 +9,10 @@ import sys
 import tomllib
 
 import pytest
-from helpers import ROOT, launch, read_lines
+from helpers import ROOT, launch, read_lines, write_lines
 
 from support.files import imported_files
+from support.rows import Row
 
 
 def blocks(page, language=""):
@@ -37,6 +39,49 @@ def follow_section(heading, checkout, *flags):
 @pytest.fixture
 def tosses(coin):
     return ["--model", coin["model"], "--data", coin["data"], "--batch_size", 8, "--max_new_tokens", 30]
+
+
+def task_in(heading, folder):
+    section = (ROOT / "docs" / "hacking.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    for script in blocks(section, "python"):
+        name, _, content = script.partition("\n")
+        (folder / name.split()[1]).write_text(content)
+    return section
+
+
+def test_the_countdown_task_grades_and_trains(checkout, prepared):
+    section = task_in("Your own task", checkout)
+    (checkout / "countdown.jsonl").write_text(blocks(section, "json")[0])
+    verify = runpy.run_path(str(checkout / "countdown.py"))["verify"]
+    row = Row("", "", "", "", "", extra={"numbers": [3, 5, 7], "target": 22})
+    for text, marks in {
+        "3*5+7": 1,
+        "7+(5*3)": 1,
+        "3+5+7": 0.1,
+        "3/(5-5)": 0,
+        "22": 0,
+        "3**5**7": 0,
+        "f(3,5,7)": 0,
+    }.items():
+        assert verify(f"<answer>{text}</answer>", row) == marks
+    for line in blocks(section)[0].splitlines():
+        words = shlex.split(line, comments=True)[1:]
+        small = ["--model", "tiny", "--steps", 1] if words[0] == "sls.py" else []
+        launch(*words, *small, *["--max_new_tokens", 8] * (words[0] != "data.py"), cwd=checkout)
+    assert read_lines(checkout / "runs" / "countdown" / "metrics.jsonl")[0]["sft_share"] == 1
+
+
+def test_the_reasoning_gym_task_gives_full_marks_only_for_the_answer(checkout):
+    pytest.importorskip("reasoning_gym")
+    task_in("A reasoning-gym task", checkout)
+    launch("gym_task.py", cwd=checkout)
+    train, test = (read_lines(checkout / f"gym_{name}.jsonl") for name in ("train", "test"))
+    assert len(test) == 200 and not {row["question"] for row in train} & {row["question"] for row in test}
+    for i, row in enumerate(test):
+        row["response"] = f"<answer>{row['answer']}{'0' * (i % 2)}</answer>"
+    write_lines(checkout / "saved.jsonl", test)
+    launch("eval.py", "--reward", "gym_task.py", "--responses", "saved.jsonl", cwd=checkout)
+    assert [line["core_reward"] for line in read_lines(checkout / "runs/eval/graded.jsonl")] == [1, 0] * 100
 
 
 def test_a_new_reward_sets_the_filter_and_d_max(checkout, tosses):
@@ -73,8 +118,8 @@ def test_the_readmes_commands_run(checkout, coin):
             launch(*words, *["--steps", "2"] * (words[0] == "sls.py"), ranks=ranks, cwd=checkout)
     for made in ("demo/benchmarks/results.json", "mine/model/config.json", "mine/eval/results.json", "mine/plot.png"):
         assert (checkout / "runs" / made).exists()
-    [loading] = blocks((ROOT / "docs" / "questions.md").read_text(), "python")
-    assert launch("-c", loading, cwd=checkout).stdout.strip()
+    for script in blocks((ROOT / "docs" / "questions.md").read_text(), "python"):
+        assert launch("-c", script, cwd=checkout).stdout.strip()
 
 
 def test_every_link_leads_to_a_file_and_the_readme_lists_every_page():
@@ -86,7 +131,7 @@ def test_every_link_leads_to_a_file_and_the_readme_lists_every_page():
 
 
 def test_the_methods_table_names_functions_that_exist():
-    named = re.findall(r"`(sls|rewards|run_folder)\.(?:\w+\.)?(\w+)`", (ROOT / "docs" / "method.md").read_text())
+    named = re.findall(r"`(sls|rewards|rollout)\.(?:\w+\.)?(\w+)`", (ROOT / "docs" / "method.md").read_text())
     assert len(named) > 10
     assert [name for module, name in named if f"def {name}(" not in (ROOT / f"{module}.py").read_text()] == []
 
@@ -118,7 +163,32 @@ def test_the_installed_commands_run_beside_a_users_own_data_and_eval(tmp_path, c
         (folder / name).write_text("raise SystemExit('the wrong module')")
 
     options = dict(cwd=folder, path=f"{folder}:{site}")
-    flags = ["--model", coin["model"], "--data", "data/rows.jsonl", "--steps", 1, "--out", "run"]
+    (folder / "task.py").write_text(
+        "from rewards import Reward\nREWARD = Reward('Go.', core=lambda text, row: len(text) % 2)"
+    )
+    flags = [
+        "--reward",
+        "task.py",
+        "--alpha",
+        1,
+        "--model",
+        coin["model"],
+        "--data",
+        "data/rows.jsonl",
+        "--steps",
+        1,
+        "--out",
+        "run",
+    ]
     launch("--no-python", site / "bin" / "sls-train", *flags, "--max_new_tokens", 9, ranks=2, **options)
-    done = launch(site / "bin" / "sls-eval", "--model", "run/model", "--bench", "data/rows.jsonl", **options)
+    done = launch(
+        site / "bin" / "sls-eval",
+        "--reward",
+        "task.py",
+        "--model",
+        "run/model",
+        "--bench",
+        "data/rows.jsonl",
+        **options,
+    )
     assert "avg@k" in done.stdout and len(read_lines(folder / "runs" / "eval" / "graded.jsonl")) == 22

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import eval as evaluation
 from rewards import BASE_PROMPT
+from support.benchmarks import BENCHMARKS
 from support.chat import Chat
 from support.layouts import Columns, read_rows
 from support.model import stored_weights
@@ -48,9 +49,9 @@ def test_every_benchmark_loads_by_the_protocol_and_a_local_copy_scores_the_same(
     fake_hub.benchmarks(tmp_path)
     fake_hub.gsm8k(tmp_path, 1)
     flags = dict(model=coin["model"], max_new_tokens=12)
-    results = evaluate(tmp_path / "hub", bench=list(evaluation.BENCHMARKS), **flags)
+    results = evaluate(tmp_path / "hub", bench=list(BENCHMARKS), **flags)
     scores = results["benchmarks"]
-    assert results["settings"]["temperature"] == 0.6 and list(scores) == list(evaluation.BENCHMARKS)
+    assert results["settings"]["temperature"] == 0.6 and list(scores) == list(BENCHMARKS)
     assert [name for name in scores if scores[name]["k"] == 32] == ["aime24", "aime25", "amc", "amc23"]
     assert all(0.1 < scores[name]["accuracy"] < 0.7 for name in ("aime24", "aime25", "amc", "amc23"))
     assert results["in_distribution_average"] == fmean(scores[name]["accuracy"] for name in evaluation.IN_DISTRIBUTION)

@@ -8,6 +8,7 @@ from helpers import ARCHITECTURES, assert_engine_follows_the_trainer, load, stal
 
 import sls
 from experiments.bench import reference
+from support.kl import add_reference
 from support.model import full_weights
 from support.ranks import gather
 from support.scoring import Head, Pack, Sequence, micro_batches
@@ -53,6 +54,23 @@ def test_the_gradient_is_the_plain_one_under_other_settings(models, flags, drift
     assert 0 < compare(policy, stock, groups, cfg, 200)["clipped"] < 1
 
 
+def test_the_gradient_with_a_kl_penalty_is_the_plain_one_also_where_no_rollout_has_an_advantage(models):
+    policy, cfg, _, stock = load(models("qwen2-tied"), kl=0.3, temperature=0.8)
+    start, _, _, stock_start = load(models("qwen2-untied"))
+    groups = stale_groups(stock, CORES, cfg.temperature)
+    groups[0].demo = []  # alpha is 1, and every advantage 0
+    add_reference(start, list(map(vars, groups)), cfg.temperature, 200)
+    pairs = [(group.prompt, response) for group in groups for response in group.responses]
+    now, mask = reference.padded_logps(stock, pairs, 0.8)
+    ratio = (reference.padded_logps(stock_start, pairs, 0.8)[0].detach() - now).exp()
+    kl = (((ratio - ratio.log() - 1) * mask).sum(1) / mask.sum(1)).view(6, 4).mean(1)
+    alpha = torch.tensor([1, 0.491946, 1, 1, 0.491946, 0])
+    (reference.sls_loss(stock, groups, temperature=0.8) + 0.3 * (alpha * kl).mean()).backward()
+    [(_, terms)] = sls.sls(groups, sls.State(1), cfg, last=True)
+    sls.backward(policy, terms, 150)
+    assert reference.gradient_error(policy, stock) < 1e-5
+
+
 def test_a_rank_with_nothing_to_do_adds_nothing(models):
     policy, cfg, _, stock = load(models("llama-untied"))
     compare(policy, stock, stale_groups(stock, CORES[:1]), cfg, 10_000)  # one sequence in all
@@ -65,9 +83,10 @@ def test_bf16_compute_keeps_fp32_weights_and_nearly_the_gradient(models):
 
 
 def test_updates_equal_stock_adamw_even_when_a_step_has_no_terms(models):
-    policy, cfg, _, stock = load(models("llama-tied"), grad_clip=0.05)
-    ours, state = sls.adamw(policy), sls.State(1, lr=1e-3)
-    theirs = torch.optim.AdamW(stock.parameters(), 1e-3, weight_decay=0)
+    policy, cfg, _, stock = load(models("llama-tied"), grad_clip=0.05, weight_decay=0.5)
+    ours, state = sls.adamw(policy, cfg), sls.State(1, lr=1e-3)
+    by_name = [{"params": p, "weight_decay": 0 if "norm" in name else 0.5} for name, p in stock.named_parameters()]
+    theirs = torch.optim.AdamW(by_name, 1e-3)
     groups = stale_groups(stock, CORES)
     [(_, terms)] = sls.sls(groups, state, cfg, last=True)
     for weight, step_terms in ((1, terms), (0, [])):

@@ -72,9 +72,10 @@ def test_rewards_that_are_equal_on_paper_give_no_advantage():
 def test_eq_17_maps_only_a_core_reward_that_leaves_the_unit_range(monkeypatch):
     cfg = sls.Settings(tau_low=0.4, tau_high=2.4)
     assert sls.mastery([0.2, 1.0], cfg) == 0.6
-    monkeypatch.setattr(rewards, "CORE_MAX", 5.0)
+    monkeypatch.setitem(REWARDS, "base", REWARDS["format"]._replace(core_low=-1.0, core_high=5.0))
     assert sls.mastery([0.2, 0.9, 2.4, 5.0], cfg) == pytest.approx((0 + 0.25 + 1 + 1) / 4)
-    assert REWARDS["format"].R_max == 7
+    assert sls.mastery([-1, 2], sls.Settings()) == 0.25  # by default, the range's own ends
+    assert (REWARDS["base"].R_min, REWARDS["base"].R_max) == (-1, 7)
 
 
 def test_the_filter_shrinks_the_steps_and_the_queue_keeps_its_order():

@@ -12,6 +12,7 @@ from helpers import (
     ARCHITECTURES,
     assert_engine_follows_the_trainer,
     assert_greedy_matches_generate,
+    assert_top_p_is_followed,
     load,
     save_random_model,
     train,
@@ -46,6 +47,11 @@ def test_tokens_are_drawn_from_the_models_distribution(models):
     probs = (stock(torch.tensor([[5, 6, 7]])).logits[0, -1] / 0.3).softmax(0).tolist()
     for token, p in enumerate(probs):
         assert abs(counts[token] - 5000 * p) < 4.5 * (5000 * p) ** 0.5 + 3
+
+
+def test_top_p_draws_from_the_likeliest_tokens_alone(models):
+    policy, _, sampler, stock = load(models("llama-tied"))
+    assert_top_p_is_followed(policy, sampler, stock)
 
 
 def test_a_small_cache_changes_no_rollout(models):
@@ -136,6 +142,6 @@ def test_a_vllm_sync_wakes_loads_and_then_resets_the_prefix_cache():
 def test_a_gross_gap_stops_the_run_at_once_and_a_small_one_only_if_it_lasts(gaps, stops):
     sampler = rollout.Sampler(None, None, None)
     for gap in gaps[:-1]:
-        sampler.check_gap(gap)
+        sampler.checked_gap(gap)
     with pytest.raises(SystemExit, match="not running the same model") if stops else contextlib.nullcontext():
-        sampler.check_gap(gaps[-1])
+        sampler.checked_gap(gaps[-1])

@@ -150,7 +150,7 @@ def test_a_run_that_ends_with_no_correct_rollout_says_so(tmp_path, coin, capsys)
 
 
 def test_a_run_in_which_every_prompt_is_filtered_ends_and_fails(tmp_path, coin, monkeypatch):
-    monkeypatch.setattr(sls, "core_reward", lambda correct: 1.0)
+    monkeypatch.setattr(sls.REWARDS["base"].__class__, "earned", lambda self, r: 1.0)
     with pytest.raises(SystemExit, match="No step had a gradient.*every rollout was correct"):
         train(tmp_path, coin, bench=coin["data"])
     assert [sample["step"] for sample in read_lines(tmp_path / "samples.jsonl")] == [None] * 22
@@ -286,9 +286,9 @@ def test_every_setting_is_a_flag_whose_help_is_its_comment(capsys, module):
 
 
 def freezing(adamw):
-    def optimizer(policy):
+    def optimizer(policy, cfg):
         policy.model.embed_tokens.requires_grad_(False)
-        return adamw(policy)
+        return adamw(policy, cfg)
 
     return optimizer
 
@@ -307,10 +307,10 @@ class Counting(torch.optim.SGD):
 
 OPTIMIZERS = {
     "frozen": freezing(sls.adamw),
-    "sgd": lambda policy: torch.optim.SGD(policy.parameters()),
-    "momentum": lambda policy: torch.optim.SGD(policy.parameters(), momentum=0.9),
-    "adafactor": lambda policy: torch.optim.Adafactor(policy.parameters()),
-    "counting": lambda policy: Counting(policy.parameters()),
+    "sgd": lambda policy, cfg: torch.optim.SGD(policy.parameters()),
+    "momentum": lambda policy, cfg: torch.optim.SGD(policy.parameters(), momentum=0.9),
+    "adafactor": lambda policy, cfg: torch.optim.Adafactor(policy.parameters()),
+    "counting": lambda policy, cfg: Counting(policy.parameters()),
 }
 
 

@@ -4,7 +4,15 @@ import os
 import sys
 
 import pytest
-from helpers import ROOT, assert_engine_follows_the_trainer, assert_greedy_matches_generate, launch, load, read_lines
+from helpers import (
+    ROOT,
+    assert_engine_follows_the_trainer,
+    assert_greedy_matches_generate,
+    assert_top_p_is_followed,
+    launch,
+    load,
+    read_lines,
+)
 from test_templates import save_model_with_no_template
 
 from experiments.paper.jobs import as_arguments
@@ -61,6 +69,7 @@ if __name__ == "__main__":
     longest = len(sampler.model.chat.prompt_ids("y" * 100)) + 24
     assert sampler.engine.llm.llm_engine.model_config.max_model_len == longest
     assert_greedy_matches_generate(policy, sampler, stock)
+    assert_top_p_is_followed(policy, sampler, stock)
     if "qwen3" in sys.argv[1]:
         sampler.engine.can_sleep = True  # on a CPU too, where it pauses the scheduler
     assert_engine_follows_the_trainer(policy, sampler, temperature=0.7)

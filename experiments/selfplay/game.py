@@ -149,7 +149,7 @@ class Game:
         pausing = copy.copy(chat)
         pausing.stop_ids = chat.stop_ids + pause
         self.sampler = rollout.Sampler(Model(config, pausing), checker, self.cfg)
-        self.held_out = evaluation.load_benchmarks(["builtin:easy", "builtin:hard"], self.cfg, chat)
+        self.held_out = evaluation.load_benchmarks(["builtin:easy", "builtin:hard"], self.cfg, chat, "base")
         self.test_problems = {row.problem for bench in self.held_out for row in bench.rows}
 
     def begin(self, role: str, message: str) -> Episode:
