@@ -22,11 +22,12 @@ from rewards import REWARDS, TAGS
 from run_folder import run_command
 from support import sources
 from support.chat import Chat
+from support.conclusions import conclusions
 from support.console import printable
 from support.files import digest, source_hash
 from support.layouts import COLUMNS, TYPES, Columns, Offer, in_chunks, read_rows
 from support.rows import Notes, Row, RowFile, cached_rows, question
-from support.solutions import balanced, conclusion, last_box, without_marks
+from support.solutions import balanced, last_box, without_marks
 from support.workers import Checker
 
 GSM8K, OPENR1 = "openai/gsm8k:main", "open-r1/OpenR1-Math-220k:default"
@@ -91,9 +92,9 @@ def demonstrations(
         for solution in solutions:
             demo, faults[i] = write_up(row, solution, recipe, thinks=bool(chat and chat.opening))
             if demo:  # the box that we gave it proves nothing, so its own conclusion must be right too
-                own = reward.reads_boxes and conclusion(solution, row.answer)
-                claims = [demo, f"\\boxed{{{own}}}"] if own else [demo]
-                checks.append((i, demo, [checker.grade(claim, row) for claim in claims]))
+                claims = conclusions(solution, row) if reward.reads_boxes else []
+                grades = [checker.check(f"\\boxed{{{claim}}}", gold) for claim, gold in claims]
+                checks.append((i, demo, [checker.grade(demo, row), *grades]))
     faults |= {i: "ends on another answer" if reward.reads_boxes else "does not earn full marks" for i, _, _ in checks}
     right = [(i, demo) for i, demo, grades in checks if all(r.result() == reward.core_high for r in grades)]  # A (i)
     faults |= {i: "is too long" for i, _ in right}

@@ -22,6 +22,7 @@ import typing
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import metadata
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -111,6 +112,7 @@ class RunFolder:
         if logged or (path / "model").exists() or any(path.glob("checkpoint/st*")):  # or there is nothing to lose
             with or_exit(f"{path / 'config.json'} is damaged. Restore it from a copy, or choose another --out"):
                 self.old = ADDED | json.loads((path / "config.json").read_text())
+                itemgetter("format_version", "source_hash", "run_id", "model", "data", "epochs", "steps")(self.old)
             if self.old["format_version"] > FORMAT:
                 sys.exit(
                     f"{path} was written by a newer release (format {self.old['format_version']}). Update this one."

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from support.chat import Chat
 from support.console import say
 from support.flags import Shared
+from support.formats import SUFFIXES, suffix
 from support.inputs import Inputs
 from support.layouts import Columns, read_rows
 from support.rows import Notes, Row, question, question_and_answer
@@ -50,7 +51,8 @@ def name_and_source(spec: str) -> tuple[str, str]:
     for name, hub in BENCHMARKS.items():
         if spec in (name, hub, hub.split(":")[0]):
             return name, hub
-    return Path(spec).stem if Path(spec).exists() else spec, spec
+    is_local = Path(spec).exists() or Path(spec).is_absolute() or suffix(Path(spec)) in SUFFIXES  # or it once was
+    return Path(spec).stem if is_local else spec, spec
 
 
 def read_benchmark(source: str, cfg: Shared, boxes: bool) -> list[Row]:

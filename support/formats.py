@@ -60,7 +60,7 @@ def file_records(path: Path, split: str, header: tuple[str, ...]) -> Iterator[Re
             yield from sheet_records(path, split, header)
         else:
             with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-                yield from json_records(file) if "json" in kind else table_records(lines(file), header)
+                yield from json_records(file, kind != ".json") if "json" in kind else table_records(lines(file), header)
     except UnicodeDecodeError:
         sys.exit(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as CSV UTF-8).")
     except Exception as error:  # each library has errors of its own for a file that is cut short or is something else
@@ -78,9 +78,9 @@ def lines(file: IO[str]) -> Iterator[str]:
 
 # With one backslash, these LaTeX commands are valid JSON, and would decode to a control character and some letters.
 COMMAND = re.compile(
-    r"\\\\|\\(?:(?P<sure>[bf][a-z]|t(?:imes|ext[a-z]*\{|heta|frac|binom|riangle|ilde|herefore|anh? ?[\\(^{])"
-    r"|r(?:ight|ho|angle|floor|ceil|brace|vert)|n(?:abla|otin|eq[ \d\\](?!\d* *=)|ewline|mid|leq|geq|subseteq))"
-    r"|(?P<short>t(?:o|au|op|anh?|t|ag|ext)|rm|n(?:e|eq|u|i|ot|eg))(?![a-zA-Z]))"
+    r"\\\\|\\(?:(?P<sure>[bf][a-z]|t(?:imes|au\b|ext[a-z]*\{|heta|frac|binom|riangle|ilde|herefore|anh? ?[\\(^{])"
+    r"|r(?:ight|ho|angle|floor|ceil|brace|vert)|n(?:abla|otin|eq[ \d\\](?!\d* *=)|ewline|leq|geq|subseteq))"
+    r"|(?P<short>t(?:o|op|anh?|t|ag|ext)|rm|n(?:e|eq|u|i|ot|eg|mid))(?![a-zA-Z]))"
 )
 
 
@@ -92,13 +92,16 @@ def restore_backslash(match: re.Match[str]) -> str:
         opened = before.count("$") % 2 and not before.rpartition("$")[2].startswith(" ")  # a price is no formula
         in_formula = opened and re.match(r"([^$]*[^\s$])?\$(?!\d)", after) and "\\\\" not in before + after
         between_terms = re.search(r"[\w)}] $", before) and re.match(r" (-?\d|[a-zA-Z]\b|\\)", after)  # x \ne 3
-        if not (in_formula or between_terms):
+        is_function = match["short"].startswith("tan") and re.match(r" (\d|[a-z]\b)", after)  # \tan x
+        is_arrow = match["short"] == "to" and re.search(r"(?<!\\)[\w)}]$", before) and after[:1] in " \\"  # A\to B
+        at_an_end = not before or not after and " " not in before  # where a line break would be pointless
+        if not (in_formula or between_terms or is_function or is_arrow or at_an_end):
             return match[0]
     return "\\" + match[0] if match.lastgroup else match[0]
 
 
-def json_records(file: IO[str]) -> Iterator[Record]:
-    """JSON Lines, or one array, whose rows are then numbered by their place in it."""
+def json_records(file: IO[str], is_lines: bool) -> Iterator[Record]:
+    """JSON Lines, or one array, alone or in an object, whose rows are numbered by their place in it."""
 
     def decode(text: str, line: int) -> list[object]:
         try:
@@ -110,10 +113,20 @@ def json_records(file: IO[str]) -> Iterator[Record]:
         except RecursionError:
             raise ValueError(f"line {line} is nested too deeply.") from None
 
-    is_array = file.read(4096).lstrip().startswith("[")
+    def whole_file() -> list[object]:
+        content = decode(file.read(), 1)
+        if not isinstance(content, dict):
+            return content
+        lists = [each for each in content.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+        is_wrapper = len(lists) == 1 and not lists[0][0].keys() & {"role", "from", "label"}  # as BBH's "examples"
+        return lists[0] if is_wrapper else [content]
+
+    start = file.read(4096).lstrip()
+    is_one_object = re.match(r'\{\s*\n|\{(\s*"\w+":\s*"[^"]*",)*\s*"(data|examples|rows)":\s*\[', start)
+    is_array = start.startswith("[") or (is_one_object and not is_lines)
     file.seek(0)
     by_line = ((n, decode(line, n)) for n, line in enumerate(lines(file), 1) if line.strip())
-    for n, record in enumerate(decode(file.read(), 1), 1) if is_array else by_line:
+    for n, record in enumerate(whole_file(), 1) if is_array else by_line:
         if not isinstance(record, dict):
             raise ValueError(f"{'item' if is_array else 'line'} {n} is not a JSON object.")
         yield n, record

@@ -74,6 +74,8 @@ class Inputs:
             return model_hash(name)
         known = self.old.get("model_hash")
         in_doubt = name != self.old["model"] or (needed and known)
+        if in_doubt and not known:
+            sys.exit(f"{self.run} began from --model {self.old['model']}. Give that name: it need not exist any more.")
         if in_doubt and model_hash(name) != known:
             sys.exit(f"{self.run} holds another run: --model {name} is not its start. Choose another --out.")
         return known
@@ -84,7 +86,8 @@ class Inputs:
         if len(sources) != len(kept):
             sys.exit(f"{self.run} holds another run: --data was {self.old['data']}. Choose another --out.")
         for source, first, last_name in zip(sources, kept, self.old["data"], strict=True):
-            found = content(source, "train")
+            is_gone = source == first["name"] and first["files"] and not any(map(os.path.exists, first["files"]))
+            found = None if is_gone else content(source, "train")  # what is left of a folder may be another split
             if not (found == first["content"] if found else source in (first["name"], last_name)):
                 sys.exit(
                     f"{self.run} holds another run: --data {source} is not what it began with. Choose another --out."
@@ -108,7 +111,8 @@ class Inputs:
         notes = (read_sealed(prepared.with_suffix(".json")) or {"notes": "an earlier release's cache"})["notes"]
         notes += f"; {left_out:,} left out: they are in a --bench" * bool(left_out)
         self.record["files"] |= seal(self.folder, [path.name])
-        self.record["sources"].append({"name": source, "content": content(source, "train"), "notes": notes})
+        files = list(map(str, local_files(source, "train")))
+        self.record["sources"].append(dict(name=source, files=files, content=content(source, "train"), notes=notes))
 
     def summarise(self, sources: list[str], sizes: list[int], benchmarks: list[tuple[str, int, int | None]]) -> None:
         """Each benchmark comes as (its name, its problems, how many of those are trained on)."""

@@ -1,9 +1,11 @@
 """Records to rows: finds the prompt, the answer and the solutions among a source's columns. No torch."""
 
+import ast
 import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import cycle, product
@@ -22,18 +24,19 @@ TYPES = (
 )  # fmt: skip
 CHATS = ("messages", "conversations", "conversation")
 COLUMNS = {  # the names that each column goes by, in order of preference
-    "problem": ("problem", "question", "prompt", *CHATS, "instruction", "query", "input"),
+    "problem": ("problem", "question.stem", "question", "prompt", *CHATS, "instruction", "query", "input"),
     "answer": ("answer", "final_answer", "correct answer", "reward_model.ground_truth", "ground_truth", "answerkey"),
     "solution": ("generations", "solution", "response", "completion", "output"),
     "type": ("problem_type", "type"),
 }
 BEFORE, AFTER = ("body", "context", "passage"), ("input",)  # columns with more of the problem
-OPTION_COLUMNS = [list("abcdefghij")] + [
+OPTION_COLUMNS = [list("abcdefghij"), ["opa", "opb", "opc", "opd"]] + [
     [f"{word}{gap}{label}" for label in labels]
     for word, gap, labels in product(("option", "choice"), ("_", " ", ""), ("abcdefghij", "123456789"))
 ]
 ERROR_CELL = re.compile(r"#[^\s#]+[!?]|#N/?[ADV]|#{3,}|Err:\d+")  # a spreadsheet's, in any language
 OTHER_FORMS = re.compile(r'####(?=["\'`]| ?[<\[{])|(?<=after )####|<answer>|Answer:(?= ?[$<\[])')
+PLACEHOLDERS = ("proof", "notfound")  # NuminaMath's, for a problem with no answer to check
 Offer = tuple[Row, list[str]]  # a row, and the solutions that might become its demonstration
 
 
@@ -145,6 +148,8 @@ def to_row(
     if not (listed and listed.readings(answer)):
         answer, solutions = gold_answer(answer, solutions, cells)
     if listed:
+        if not listed.readings(answer):
+            raise Unusable("the answer is none of the options: not its letter, its text or its index")
         keep_order = training and solutions  # a solution speaks of the letters as they were published
         problem, answer = listed.ask(problem, listed.right(answer, numbering), None if keep_order else seed)
     return Row(row_id, problem, answer, "", label, history), solutions
@@ -173,20 +178,22 @@ def prompt(cells: Cells, columns: Columns) -> tuple[list[Turn], str, str]:
     if not turns:
         turns = [{"role": "user", "content": text(value)}]
         chat = conversation(cells.peek(cells.first(*CHATS)))
-        if turns[0] in chat:  # the same problem, with the turns around it
-            turns = conversation(cells.get(*CHATS))
+        asked = [i for i, turn in enumerate(chat) if turn["role"] == "user" and turns[0]["content"] in turn["content"]]
+        if asked and asked[-1]:  # the same problem, with turns before it
+            turns[:0] = conversation(cells.get(*CHATS))[: asked[-1]]
     reply = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
-    if not turns or turns[-1]["role"] != "user":
+    if name not in CHATS and not last_box(reply):  # in a prompt's column, it only opens the response
+        reply = ""
+    if not turns or turns[-1]["role"] != "user" or not (problem := turns.pop()["content"]):
         return [], "", ""
-    problem = turns.pop()["content"]
-    parts = [problem if each is None else as_facts(cells.get(each)) for each in (*BEFORE, None, *AFTER) if each != name]
-    problem = "\n\n".join(part for part in parts if part is problem or part not in problem) if problem else ""
+    before, after = ([as_facts(cells.get(each)) for each in group if each != name] for group in (BEFORE, AFTER))
+    if repeated := [facts for facts in before + after if len(facts) > 40 and facts in problem]:
+        before, after = ([facts for facts in group if facts not in repeated] for group in (before, after))
+    problem = "\n\n".join(filter(None, [*before, problem, *after]))
 
     system = {"role": "system", "content": text(cells.get("system", "system_prompt"))}
     earlier = cells.get("history")
-    if isinstance(earlier, list) and all(
-        isinstance(pair, list) for pair in earlier
-    ):  # Alpaca's [question, reply] pairs
+    if isinstance(earlier, list) and all(isinstance(pair, list) for pair in earlier):  # Alpaca's
         roles = cycle(("user", "assistant"))
         earlier = [{"role": next(roles), "content": each} for pair in earlier for each in pair]
     history = merged([system] * (system not in turns) + conversation(earlier) + turns)
@@ -208,12 +215,16 @@ def offered(cells: Cells, columns: Columns, reply: str) -> list[str]:
         return [found for i, trace in enumerate(traces) if i not in failed and (found := text(trace))]
     names = columns.names("solution")
     if not columns.solution_column:  # LUFFY's target is a conversation. Elsewhere that word means the answer
-        names += tuple(name for name in ("target", *CHATS) if conversation(cells.peek(name)))
+        names = tuple(name for name in names if not isinstance(cells.peek(name), dict))
+        chats = {name: conversation(cells.peek(name)) for name in ("target", *CHATS)}
+        names += tuple(name for name, turns in chats.items() if turns and turns[-1]["role"] == "assistant")
     turns = conversation(value := cells.get(*names))
     solution = (turns[-1]["content"] if turns[-1]["role"] == "assistant" else "") if turns else text(value)
     solution = solution or ("" if columns.solution_column else reply)
     reasoning = cells.first(*(name for name in REASONING if isinstance(cells.peek(name), str)))
-    return list(filter(None, [with_reasoning(text(cells.get(reasoning)), solution)]))
+    if not solution and " " not in str(cells.peek(reasoning)):  # a label, such as arithmetic
+        return []
+    return [with_reasoning(text(cells.get(reasoning)), solution)]
 
 
 def answer_cell(cells: Cells, columns: Columns) -> str:
@@ -222,24 +233,27 @@ def answer_cell(cells: Cells, columns: Columns) -> str:
 
 def gold_answer(cell: str, solutions: list[str], cells: Cells) -> tuple[str, list[str]]:
     """The answer's cell may hold a worked solution, which is then offered. An empty one leaves it to the solutions."""
-    is_worked = MARKED.search(cell) or last_box(cell) or is_prose(cell) or stated_answer(cell)
-    if cell and not is_worked:
-        return cell, solutions
+    if cell.lower() in PLACEHOLDERS:
+        raise Unusable("no answer")
+    if cell and not (MARKED.search(cell) or last_box(cell) or is_prose(cell) or stated_answer(cell)):
+        return cell, [solution for solution in solutions if solution != cell]  # a bare answer demonstrates nothing
     for worked in [cell] if cell else solutions:
-        marked = MARKED.search(worked)
-        answer = boxed_answer(worked) if not marked or last_box(marked[1]) else ""
+        stated = stated_answer(worked)  # a closing statement outranks the boxes on the way to it
+        answer = stated if stated and not last_box(stated) and not is_prose(f"{stated}.") else boxed_answer(worked)
         if answer is None:
             raise Unusable("several boxes could be the answer, and no column says which")
-        if not answer and not is_prose(f"{stated_answer(worked)}."):
-            answer = stated_answer(worked)
-        if answer := answer or text(cells.get("answer_number", "final_answer")):
+        if answer:
             has_working = len(cell) > len(answer) + len("$\\boxed{}$.")
             return answer, solutions or [cell] * has_working
+    if answer := text(cells.get("answer_number", "final_answer")):  # MGSM's
+        return answer, solutions or [cell] * bool(cell)
+    if not cell and solutions and re.fullmatch(r"\S{1,40}(?<![.!])", solutions[0]):  # Alpaca's output may be no more
+        return solutions[0], []
     raise Unusable("the answer is a paragraph with no box (see --answer_column)" if cell else "no answer")
 
 
 def options(cells: Cells, answer: str) -> Choices | None:
-    match value := cells.get("options", "choices"):
+    match value := cells.get("options", "choices", "question.choices", "endings"):
         case {"text": list(texts), "label": list(labels)}:
             return choices(list(map(text, texts)), list(map(text, labels)))
         case dict():
@@ -250,11 +264,15 @@ def options(cells: Cells, answer: str) -> Choices | None:
         case [_, *_] if isinstance(value, list):
             return choices(list(map(text, value)))
         case str():
+            with suppress(ValueError, SyntaxError):  # a list as pandas writes it into a cell. This runs no code
+                if isinstance(listed := ast.literal_eval(value), list) and len(listed) > 1:
+                    return choices(list(map(text, listed)))
             raise ValueError('the options must be a list, such as ["one", "two"], or stand in the columns A, B, ...')
     for names in OPTION_COLUMNS:
         if names[0] in cells.record and names[1] in cells.record:
             found = choices([text(cells.peek(name)) for name in names])
-            if names[0] == "a" and "d" not in cells.record and "label" not in found.readings(answer):
+            are_numbers = not any(re.search(r"[^\W\d]", each) for each in found.texts)
+            if names[0] == "a" and (are_numbers or len(found.texts) < 4) and "label" not in found.readings(answer):
                 return None  # the a, b and c of an equation
             cells.used |= dict.fromkeys(names[: len(found.texts)])
             return found if found.texts else None
@@ -288,8 +306,10 @@ def read_responses(source: str, columns: Columns, boxes: bool) -> Iterator[tuple
             if not boxes:
                 row = as_written(row_id, cells, replace(columns, solution_column=column), needs_problem=False)[0]
             elif cell := answer_cell(cells, columns):
-                problem = as_facts(cells.get(*columns.names("problem")))
-                row = Row(row_id, problem, gold_answer(cell, [], cells)[0], "", columns.label(cells))
+                history, problem, _ = prompt(cells, columns)
+                if problem and (listed := options(cells, cell)):  # a shared stem does not make two rows one problem
+                    problem = listed.ask(problem, 0, None)[0]
+                row = Row(row_id, problem, gold_answer(cell, [], cells)[0], "", columns.label(cells), history)
             else:
                 raise ValueError("it needs an answer. See --answer_column.")
         yield str(cells.peek("benchmark")), row, responses or [""]

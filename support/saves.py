@@ -67,12 +67,12 @@ class Saves:
 
     def keep(self, step: int, metrics: Json, log: Log) -> None:
         """The model after this step, if --keep_every asks for it, and if the metrics hold its best evaluation."""
-        record = {"step": step} | {name: value for name, value in metrics.items() if name.startswith("eval_")}
+        record: Json = {"step": step} | {name: value for name, value in metrics.items() if name.startswith("eval_")}
         with log.timing("save"):
             if self.config["keep_every"] and step % self.config["keep_every"] == 0:
                 self.write_model(Path("models", f"step-{step}"))
             if "eval_accuracy" in record and from_rank_0(lambda: self.is_best(record)):
-                self.write_model("best")
+                record["files"] = self.write_model("best")
                 if RANK == 0:
                     write(self.folder / "best" / "evaluation.json", json.dumps(record, indent=2))
 
@@ -83,6 +83,9 @@ class Saves:
             return True
         with or_exit(f"{path} is damaged. Move its folder away"):
             best = json.loads(path.read_text())
+            if harmed := damaged(path.parent, best["files"]):
+                say(f"{harmed} is damaged or missing, so best/ starts again.")
+                return True
             if best["eval_key"] == record["eval_key"]:
                 return [record[name] for name in RANKED_BY] > [best[name] for name in RANKED_BY]
         aside = self.folder / f"best-{best['eval_key']}-step-{best['step']}"

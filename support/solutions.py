@@ -1,4 +1,4 @@
-"""What a text says its answer is: its boxes or, with none, its own conclusion. No torch."""
+"""What a text says its answer is: its boxes, its closing statement, and its think and answer blocks. No torch."""
 
 import re
 from collections.abc import Iterator
@@ -11,17 +11,8 @@ BOX_TOKEN = re.compile(
 )
 BETWEEN_ROOTS = r"(?:[\s$,;]|\\[\[\]() ,;]|\\q?quad|\\text\s*\{|\}|\b(?:and|or)\b|\b[a-zA-Z](?:_\{?\d\}?)?\s*=)*"
 MARKED = re.compile(r"(?:^|\s)#### *(\S[^\n]{0,100})$")  # GSM8K's ending
-STATED = re.compile(
-    r"(?i)(?:\banswer\**(?: is| would be)?\**(?::|(?<=is|be)\s)|<answer>|(?<!\S)A: )\s*(?=(\S[^\n]*)\Z)"
-)
-MINUS = r"(?:(?<![\w)] )(?<![\w)])-|(?<=[a-z=] )-)"  # a sign, and not the dash of 5 - 3
-NUMBER = r"\\[dt]?frac\{\d+\}\{\d+\}|(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/\d+|%)?"
-VALUE = re.compile(
-    r"(?s)\$\$(?P<display>[^$]+)\$\$|\$(?P<inline>[^\s$](?:[^$]{0,200}?[^\s$])?)\$(?!\d)"
-    rf"|\\[(\[](?P<bracketed>.{{1,500}}?)\\[)\]]|(?P<number>{MINUS}?(?<![A-Za-z\d])(?:{NUMBER}))"
-)
-NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
-IN_WORDS = re.compile(rf"(?i)\b(?:is|are|has|have|equals|makes?|gets?) ({'|'.join(NUMBER_WORDS)})\b")
+ANSWER_IS = r"(?:(?i:\banswer\**(?: is| would be)?)\**(?::|(?<=is|be)\s)|<answer>|(?<=\n)A: )\s*"
+STATED = re.compile(rf"{ANSWER_IS}(?=(\S[^\n]*)\Z)")  # on the last line
 
 
 def boxes(text: str) -> Iterator[tuple[int, int, int]]:
@@ -60,7 +51,8 @@ def is_prose(text: str) -> bool:
     """Sentences that work with numbers, as against an answer, which may have a few words."""
     words = re.findall(r"(?<![\\\w])[^\W\d_]{3,}", re.sub(r"\$[^$]*\$|\{[^{}]*\}", " ", text))
     has_sentence = re.search(r"[.!:。](\s|$)|\n", text)
-    return bool(re.search(r"\d", text)) and (len(words) > 11 or (len(words) > 2 and bool(has_sentence)))
+    has_second = re.search(r"\d\. +[A-Z][a-z]", text)
+    return bool(re.search(r"\d", text) and (len(words) > 11 or (len(words) > 2 and has_sentence) or has_second))
 
 
 def stated_answer(solution: str) -> str:
@@ -76,30 +68,6 @@ def without_marks(solution: str) -> str:
     """Less GSM8K's <<notes>> and its "#### 72"."""
     marked = MARKED.search(solution)
     return re.sub(r"<<[^<>]*>>", "", solution[: marked.start()]).strip() if marked else solution
-
-
-def conclusion(solution: str, gold: str) -> str:
-    """The answer that a solution ends on outside a box, or "". `gold` only says what kind to look for."""
-    marked = MARKED.search(solution)
-    if last_box(marked[1] if marked else solution):
-        return ""
-    stated = stated_answer(solution)
-    text = stated or solution[-2000:]
-    if re.fullmatch(r"\(?[A-J]\)?", gold):
-        letters = re.findall(r"(?<![\w\\'])([B-HJ](?![\w'])|[AI](?=[).,:]|\s*$))", text)
-        return letters[0 if stated else -1] if letters else stated
-    if gold.lower() in ("yes", "no", "true", "false"):
-        verdicts = re.findall(r"(?i)\b(yes|true|false|no(?! \w))\b", text)
-        return verdicts[0 if stated else -1] if verdicts else stated
-    if stated and not re.search(
-        r"(?<![\\\w{])[^\W\d_]{3,} +[^\W\d_]{2,}|, (as|since|so|for|because) ", stated
-    ):  # no clause follows the value
-        return stated
-    if not re.search(r"[\d\\=$+]", gold):  # a word: the numbers on the way say nothing of it
-        return stated
-    found = [(match.start(), match[str(match.lastgroup)]) for match in VALUE.finditer(text)]
-    found += [(match.start(), str(NUMBER_WORDS.index(match[1].lower()))) for match in IN_WORDS.finditer(text)]
-    return (min if stated else max)(found)[1].rpartition("=")[2].strip("\n .,") if found else stated
 
 
 def balanced(solution: str, thinks: bool, is_boxed: bool) -> str | None:

@@ -74,7 +74,9 @@ def prepared_rows(old: Json, sources: list[str], chat: Chat, prepare: Callable[[
 
     began = int(old["run_id"], 16)  # in nanoseconds
     written = [path.stat().st_mtime_ns for source in sources for path in local_files(source, "train")]
-    untouched = sources == old["data"] and max(written, default=0) <= began
+    untouched = [Path(each).name for each in sources] == [Path(each).name for each in old["data"]] and max(
+        written, default=0
+    ) <= began
     if untouched and (cached := next(filter(are_the_runs, product(*map(cached_files, sources))), None)):
         return list(cached)
     paths = list(map(prepare, sources))
@@ -83,6 +85,8 @@ def prepared_rows(old: Json, sources: list[str], chat: Chat, prepare: Callable[[
     elif untouched:
         say("The run's rows are no longer in the cache, so they were prepared again. It goes on with rows that differ.")
     else:
-        advice = "If it was only copied, copy it with its times (cp -p). Otherwise choose another --out."
-        sys.exit(f"{old['out']} holds another run: its --data has been written since it began. {advice}")
+        advice = "If it has only moved, keep its name and its times (cp -p). Otherwise choose another --out."
+        sys.exit(
+            f"{old['out']} holds another run: its --data has been written since it began, or is other data. {advice}"
+        )
     return paths

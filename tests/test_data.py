@@ -80,7 +80,7 @@ def test_a_folder_laid_out_like_a_hub_set_is_read_again_after_it_changes(tmp_pat
         ("a.csv", 'problem,answer\n"a\nb",1\nWhat is 1,000+1?,1001\n', "a.csv: line 4: 3 values under 2 columns"),
         ("a.csv", 'problem,answer\na,1\n"b,2\nc,3\n', "line 3: unexpected end"),
         ("a.csv", "problem,answer,solution\na,1,\nWhat is 1,000+1?,1001,\n", "line 3: 4 values"),
-        ("a.jsonl", '{"question": "q", "choices": ["x", "y"], "answer": 3}', "line 1: .*none of the options"),
+        ("a.jsonl", '{"question": "q", "choices": ["x", "y"], "answer": 3}', "none of the options.*a.jsonl:1"),
         ("a.jsonl", '{"question": "q", "choices": ["1", "0"], "answer": 1}', "line 1: .*text or its index"),
         ("a.csv", 'question,choices,answer\nq,"x, y",A\n', "line 2: the options must be a list"),
         ("a.csv", "problem,answer,Answer\na,1,2\n", "twice"),

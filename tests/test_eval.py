@@ -148,6 +148,9 @@ def test_another_answer_is_another_problem_and_a_row_with_no_response_is_wrong(t
     file = write_lines(tmp_path / "a.jsonl", [{"problem": p, "answer": a, "response": r} for p, a, r in rows])
     scores = evaluate(tmp_path / "out", responses=file)["benchmarks"]["a"]
     assert (scores["problems"], scores["k"], scores["accuracy"]) == (4, 1, 0.5)
+    others = [{"options": ["x", "y"]}, {"options": ["x", "z"]}, {"body": "One."}, {"body": "Two."}]
+    write_lines(file, [other | {"question": "Which?", "answer": "A", "response": ""} for other in others])
+    assert evaluate(tmp_path / "out", responses=file)["benchmarks"]["a"]["problems"] == 4
 
 
 def test_a_model_with_a_nan_is_refused_by_name(tmp_path, coin):

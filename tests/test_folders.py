@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 from helpers import ROOT, assert_same_run, launch, read_lines, same_weights, steps_done, train, write_lines
-from safetensors.torch import load_file
 
 import data
 import eval as evaluation
@@ -52,7 +51,8 @@ def test_a_run_goes_on_without_its_model_its_data_its_benchmark_or_the_cache(tmp
         shutil.rmtree(tmp_path / name)
     run = train((tmp_path / "run").rename(tmp_path / "moved"), flags).rename(tmp_path / "run")
     assert_same_run(run, whole)
-    assert [line["id"] for line in read_lines(run / "benchmarks" / "graded.jsonl")] == ["test.jsonl:1"]
+    [line] = read_lines(run / "benchmarks" / "graded.jsonl")
+    assert (line["benchmark"], line["id"]) == ("test", "test.jsonl:1")
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
 
@@ -72,6 +72,8 @@ def test_runs_may_lie_inside_their_data_folder(tmp_path, own, whole):
     for name, steps in (("first", 2), ("second", None), ("first", None)):
         run = train(tmp_path / "data" / name, own, data=tmp_path / "data", steps=steps)
     assert same_weights(run, whole) and same_weights(tmp_path / "data" / "second", whole)
+    own["data"].rename(tmp_path / "data" / "other_test.jsonl").write_text("{}")  # only another split is left
+    train(run, own, data=tmp_path / "data", epochs=2)
 
 
 def test_a_run_keeps_its_rows_and_its_stages_after_an_edit_that_drops_a_row(tmp_path, coin, checkout):
@@ -119,12 +121,13 @@ def test_a_version_1_folder_is_migrated_once_and_resumes(tmp_path, version1, mon
     shutil.rmtree(tmp_path / "start")
     if cached:
         monkeypatch.setenv("SLS_CACHE", str(tmp_path / "cache"))
-        (tmp_path / "rows.jsonl").unlink()
-    version1(steps=2)
+        (tmp_path / "moved").mkdir()
+        (tmp_path / "rows.jsonl").rename(tmp_path / "moved" / "rows.jsonl")
+    version1(steps=2, data="moved/rows.jsonl" if cached else "rows.jsonl")
     assert ("prepared again" in capsys.readouterr().out) != cached
     shutil.rmtree(tmp_path / "cache")
-    (tmp_path / "rows.jsonl").unlink(missing_ok=True)
-    metrics = version1()
+    next(tmp_path.rglob("rows.jsonl")).unlink()
+    metrics = version1(data="moved/rows.jsonl" if cached else "rows.jsonl")
     assert metrics[:1] == before and metrics[-1]["prompts"] == 8
     # Steps 2 and 3 train on the saved queue, so their losses follow from the saved weights and moments alone.
     assert [line["loss"] for line in metrics[1:3]] == pytest.approx(json.loads((tmp_path / "losses.json").read_text()))
@@ -209,7 +212,7 @@ def test_a_start_model_that_is_saved_again_while_it_is_read_is_refused(tmp_path,
 
 
 def test_the_best_model_outlives_a_collapse_a_resume_and_new_benchmarks(tmp_path, coin, monkeypatch):
-    quick, accuracies = evaluation.quick, iter([0.0, 0.5, 1.0, 0.2, 0.9, 0.1])
+    quick, accuracies = evaluation.quick, iter([0.0, 0.5, 1.0, 0.2, 0.9, 0.1, 0.0])
     monkeypatch.setattr(evaluation, "quick", lambda *args: quick(*args) | {"eval_accuracy": next(accuracies)})
     flags = coin | dict(bench=coin["data"], eval_every=1, keep_every=2, epochs=2)
     run = train(train(tmp_path / "run", flags, steps=3), flags, steps=4)
@@ -222,7 +225,9 @@ def test_the_best_model_outlives_a_collapse_a_resume_and_new_benchmarks(tmp_path
     train(run, flags, steps=5, eval_problems=3)
     assert json.loads((run / "best" / "evaluation.json").read_text())["step"] == 5
     assert [path.read_bytes() for path in run.glob("best-*/model.safetensors")] == weights[:1]
-    assert load_file(run / "best" / "model.safetensors")
+    flip_a_bit(run / "best" / "model.safetensors")
+    train(run, flags, steps=6, eval_problems=3)
+    assert json.loads((run / "best" / "evaluation.json").read_text())["step"] == 6
 
 
 # ---- Scores ----

@@ -27,7 +27,7 @@ def turns(*contents, roles=("user", "assistant")):
 
 
 def right_option(row):
-    return re.search(rf"(?m)^\({row.answer}\) (.*)$", row.problem)[1]
+    return re.search(rf"(?m)\({row.answer}\) (.*)$", row.problem)[1]
 
 
 @needs_shared
@@ -63,8 +63,11 @@ def test_a_rows_system_turn_and_earlier_turns_reach_the_model_with_the_rewards_p
     ("record", "asked"),
     [
         ({"Context": "Facts.", "Question": "Q?"}, "Facts.\n\nQ?"),
-        ({"context": "Facts.", "question": "Facts. Q?"}, "Facts. Q?"),
-        ({"context": {"rows": [[1, 2]]}, "question": "Q?"}, '{"rows": [["1", "2"]]}\n\nQ?'),
+        ({"context": "Facts. " * 9, "question": "Facts. " * 9 + "Q?"}, "Facts. " * 9 + "Q?"),
+        ({"instruction": "Take 15% of it.", "input": "5"}, "Take 15% of it.\n\n5"),
+        ({"question": "Q?", "messages": turns("S.", "Q? Think.", roles=("system", "user"))}, "S.\nQ?"),
+        ({"question": "Roots?", "a": 1, "b": 2, "c": 3, "d": 4, "output": {"x": 1}}, "Roots?"),
+        ({"context": {"rows": [[1, 2]]}, "question": "Q?"}, '{"rows": [[1, 2]]}\n\nQ?'),
         ({"instruction": "Add.", "input": "1, 2", "system": "Be brief."}, "Be brief.\nAdd.\n\n1, 2"),
         ({"instruction": "And now?", "history": [["First?", "Yes."]]}, "First?\nYes.\nAnd now?"),
         ({"input": "Q?"}, "Q?"),
@@ -120,10 +123,16 @@ def test_reasoning_kept_apart_reaches_the_demonstration(read, name):
         {"option_a": "tin", "option_b": "ice", "option_c": "", "answer": "B"},
         {"Choice 1": "tin", "Choice 2": "ice", "answer": "B"},
         {"A": "tin", "B": "ice", "answer": "B"},
+        {
+            "question": {"stem": "Which?", "choices": [{"label": "A", "text": "tin"}, {"label": "B", "text": "ice"}]},
+            "answerKey": "B",
+        },
+        {"question": "Which? (A) tin (B) oak (C) ice", "choices": ["tin", "oak", "ice"], "answer": "C"},
+        {"options": "['tin', 'ice']", "answer": "B"},
     ],
 )
 def test_options_as_they_are_published(read, record):
-    [row], _ = read(record | {"question": "Which melts?"})
+    [row], _ = read({"question": "Which melts?"} | record)
     assert right_option(row) == "ice" and row.problem.count("ice") == 1
 
 
@@ -135,10 +144,19 @@ def test_the_other_rows_say_whether_a_number_is_an_index(read, other, right):
     assert right_option(rows[0]) == right
 
 
+def test_the_other_rows_say_whether_a_letter_is_an_options_text_and_n_a_may_be_right(read):
+    rows, _ = read(*({"question": "q", "choices": ["O", "AB", "B", "A"], "answer": answer} for answer in "AO"))
+    assert list(map(right_option, rows)) == ["A", "O"]
+    rows, _ = read(*({"question": "q", "choices": ["x", "y", "N/A"], "answer": answer} for answer in (1, 2)))
+    assert list(map(right_option, rows)) == ["y", "N/A"]
+
+
 def test_options_keep_their_letters_for_a_solution_that_speaks_of_them(read):
     record = {"question": "q", "options": list("uvwxyz"), "answer": "C"}
-    right, wrong = read(record | {"solution": "It is w, so C."}, record | {"solution": "A guess: (D)."})[0]
-    assert (right.answer, right_option(right), bool(right.solution), wrong.solution) == ("C", "w", True, "")
+    solutions = ["It is w, so C.", "It is w.", "A guess: (D).", "Option D is right, unlike C.", "It is x."]
+    rows, _ = read(*(record | {"solution": solution} for solution in solutions))
+    assert {(row.answer, right_option(row)) for row in rows} == {("C", "w")}
+    assert [bool(row.solution) for row in rows] == [True, True, False, False, False]
 
 
 # ---- Gold answers and demonstrations ----
@@ -157,7 +175,12 @@ def test_options_keep_their_letters_for_a_solution_that_speaks_of_them(read):
         ("yes", "2 is even, so no.", False),
         ("Paris", "The answer is Rome.", False),
         ("18", "9 * 2 = 18\nA: 17", False),
-        ("1200", "It costs $600 twice, or $1,200.", True),
+        ("12", "The answer is 13.\nThis uses the 12 given.", False),
+        ("12", "So we get 13 eggs, not 12.", False),
+        ("12", "The total is thirteen.", False),
+        ("12", "\\boxed{12}\nWait, that is wrong. The answer is 13.", False),
+        ("Paris", "The capital is London.", False),
+        ("1200", "In 2 days it costs $1,200.", True),
         ("2", "So 5 - 3 = 2 pears are left.", True),
         ("0.5", "Hence \\(x = \\frac12\\).", True),
         ("4", "The answer is 4, since 2 + 3 is more.", True),
@@ -168,8 +191,15 @@ def test_options_keep_their_letters_for_a_solution_that_speaks_of_them(read):
     ],
 )
 def test_a_box_is_added_only_to_a_solution_that_concludes_rightly_or_not_at_all(read, answer, solution, kept):
-    [row], _ = read({"problem": "p", "answer": answer, "solution": solution})
+    [row], _ = read({"problem": "For 2 days?", "answer": answer, "solution": solution})
     assert row.solution.startswith(solution) if kept else not row.solution
+
+
+@pytest.mark.parametrize(
+    "record", [{"solution": "2"}, {"reasoning": "arithmetic"}, {"prompt": turns("Q?", "Let me think.\n<think>")}]
+)
+def test_what_shows_no_working_is_no_demonstration(read, record):
+    assert not read({"prompt": "Q?", "answer": "2"} | record)[0][0].solution
 
 
 @pytest.mark.parametrize(
@@ -182,6 +212,12 @@ def test_a_box_is_added_only_to_a_solution_that_concludes_rightly_or_not_at_all(
         ({"answer": "She has 4 and gets 3 more. The answer is 7."}, "7"),
         ({"answer": "She has 4 and gets 3 more. That makes 7."}, None),
         ({"answer": "x = 1 or x = 2"}, "x = 1 or x = 2"),
+        ({"response": "So $\\boxed{3}$, and X is 5.\nThe answer is: 5"}, "5"),
+        ({"answer": None, "answer_number": 18}, "18"),
+        ({"output": "5"}, "5"),
+        ({"answer": "proof"}, None),
+        ({"answer": "5 + 6 = 11. So 11."}, None),
+        ({"answer": "A: 5, B: 7"}, "A: 5, B: 7"),
         ({"answer": "[1, 2]"}, "[1, 2]"),
         ({"answer": "#FF0000"}, "#FF0000"),
         *(({"answer": error}, None) for error in ("#DIV/0!", "#NAME?", "#N/A", "#WERT!", "Err:502", "#####")),
@@ -198,6 +234,8 @@ def test_a_gold_answer_is_read_whole_or_its_row_is_left_out(read, record, gold):
         (r"$x \to \tau$, $a \ne \nu$, $\rm b$", None),
         (r"as n \to 0 with x \ne 3", None),
         (r"\beta + \bf x + \nabla f + \rho", None),
+        (r"\nu + 2\tau + \tan x, f: A\to B, $$x\to 0$$", None),
+        (r"Rank:\nmiddle\nmid = 4", "Rank:\nmiddle\nmid = 4"),
         (r"Let\nu = 3\ne) none\tan example", "Let\nu = 3\ne) none\tan example"),
         (r"$$\nu = \\pi\n$$", "$$\nu = \\pi\n$$"),
         (r"It is $5.\nu is $6", "It is $5.\nu is $6"),
@@ -209,6 +247,13 @@ def test_a_single_backslash_is_restored_and_a_real_line_break_is_left(tmp_path, 
 
 
 # ---- Files ----
+
+
+def test_a_list_inside_one_object_is_read(tmp_path, prepared):
+    for indent in (None, 1):
+        content = {"canary": "x", "examples": [{"input": "p", "answer": "1"}] * 2}
+        (tmp_path / "a.json").write_text(json.dumps(content, indent=indent))
+        assert len(prepared(tmp_path / "a.json")[0]) == 2
 
 
 def test_a_gzipped_table_reads_like_a_plain_one(tmp_path, prepared):

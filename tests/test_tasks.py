@@ -93,7 +93,7 @@ def test_a_model_carries_its_system_prompt_to_a_checkout_without_its_reward(tmp_
 
 
 def test_other_columns_keep_their_names_and_types(tmp_path, task):
-    extra = {"Target": 7, "numbers": [1, 2.5], "id": "007", "meta": {"ok": True, "none": None}, "answer": 7}
+    extra = {"Target": 7, "numbers": [1.0, 2.5], "id": "007", "meta": {"ok": True, "none": None}, "answer": 7}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"problem": "p"} | extra]), tmp_path / "a.parquet")
     sources = tmp_path / "a.parquet", write_lines(tmp_path / "a.jsonl", [{"problem": "p"} | extra])
     printed = launch("data.py", *sources, "--reward", task(returning("1"))).stdout
