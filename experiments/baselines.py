@@ -1,4 +1,4 @@
-"""Thirteen other methods on sls.py's loop. It takes every flag of sls.py; docs/baselines.md has the formulas.
+"""Thirteen other methods on sls.py's loop. It takes sls.py's flags; docs/baselines.md has the formulas.
 
     torchrun --nproc_per_node=4 -m experiments.baselines --method luffy
 
