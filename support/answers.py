@@ -77,7 +77,10 @@ def tidy(answer: str) -> str:
         (r"\\text\s*\{\s*(percent|\\?%)\s*\}|\bpercent\b|\\?%", r"\\%"),
         (r"^ *(-?)(\d+) +(\d+)/(\d+)\b", lambda m: f"{m[1]}{int(m[2]) * int(m[4]) + int(m[3])}/{m[4]}"),  # 1 1/2
         (r"(\d*)\.(\d*)\\(?:overline|bar)\s*\{?(\d+)\}?", recurring),
-        (r"\\[dt]?frac\{0\}\{[1-9]\d*\}|(?<![\d.])0/[1-9]\d*", "{0}"),  # it is parsed as 0, with no trace of the divisor
+        (
+            r"\\[dt]?frac\{0\}\{[1-9]\d*\}|(?<![\d.])0/[1-9]\d*",
+            "{0}",
+        ),  # it is parsed as 0, with no trace of the divisor
         # math-verify adds numbers that stand side by side, as if they were a mixed fraction.
         (r"(?<![\w^_.\\])(\d+(?:\.\d+)?|\([-\d.]+\)) ?(?=\([^(),]*\))(?=\([-\d\\])", r"\1\\cdot"),  # 3(4)
         (r"(\([-\d.]+\)) ?(?=\d)", r"\1\\cdot "),

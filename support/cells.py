@@ -27,6 +27,8 @@ class Cells:
         """A column, or a path into one, such as reward_model.ground_truth."""
         if name in self.record or "." not in name:
             return self.record.get(name)
+        if name.partition(".")[0] not in self.record:
+            return None
         value: object = self.record
         for key in name.split("."):
             value = decoded(value)
@@ -36,7 +38,10 @@ class Cells:
 
     def first(self, *names: str) -> str:
         """The first of these that has a value, or ""."""
-        return next((name for name in names if self.peek(name) not in (None, "")), "")
+        for name in names:
+            if (name in self.record or "." in name) and self.peek(name) not in (None, ""):
+                return name
+        return ""
 
     def get(self, *names: str) -> object:
         if name := self.first(*names):
@@ -61,7 +66,7 @@ def typed(value: object) -> object:
 
 def decoded(value: object) -> object:
     """A list of strings or of objects that was stored as JSON inside a string. [1, 2] is an interval, and stays."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*(\{\s*)?"', value):
+    if isinstance(value, str) and value.startswith("[") and re.match(r'\[\s*(\{\s*)?"', value):
         with suppress(ValueError):
             return json.loads(value, parse_int=str, parse_float=str)
     return value
@@ -69,13 +74,15 @@ def decoded(value: object) -> object:
 
 def text(value: object, separator: str = "\n") -> str:
     """A value as it was typed. A list, such as a solution's steps or a message's parts, is joined."""
+    if value is None:
+        return ""
     if isinstance(value, dict):
         if value.get("type") != "text":
             raise ValueError(f"a nested object with the keys {', '.join(value)} stands where text should.")
         return text(value.get("text"))
     if isinstance(value, list):
         value = separator.join(map(text, value))
-    string = "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
+    string = "" if value != value else str(value)  # pandas writes NaN for an empty cell
     if len(string) > MAX_TEXT:
         raise ValueError(f"a text of {len(string):,} characters is past the limit of {MAX_TEXT:,}.")
     if not string.isascii() and (half := re.search("[\ud800-\udfff]", string)):

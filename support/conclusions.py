@@ -29,6 +29,8 @@ def conclusions(solution: str, row: Row) -> list[tuple[str, str]]:
         return [] if list(boxes(marked[1])) else claims(marked[1], row, is_stated=True)
     ends = [end for _, _, end in boxes(solution)]
     text = solution[ends[-1] + 1 if ends else 0 :][-2000:]
+    if ends and len(text) < 10:  # most solutions end with their box
+        return []
     stated = re.findall(rf"{ANSWER_IS}(?=(\S[^\n]*))", text)
     found = claims(stated_answer(text) or stated[-1], row, is_stated=True) if stated else []
     return found if ends or stated_answer(text) else found + claims(text, row, is_stated=False)

@@ -22,6 +22,7 @@ TYPES = (
     "Algebra", "Geometry", "Number Theory", "Combinatorics", "Primary Math",
     "Calculus", "Logic and Puzzles", "Inequalities", "Other",
 )  # fmt: skip
+SPELLED = {label.lower(): label for label in TYPES}
 CHATS = ("messages", "conversations", "conversation")
 COLUMNS = {  # the names that each column goes by, in order of preference
     "problem": ("problem", "question.stem", "question", "prompt", *CHATS, "instruction", "query", "input"),
@@ -35,7 +36,7 @@ OPTION_COLUMNS = [list("abcdefghij"), ["opa", "opb", "opc", "opd"]] + [
     for word, gap, labels in product(("option", "choice"), ("_", " ", ""), ("abcdefghij", "123456789"))
 ]
 ERROR_CELL = re.compile(r"#[^\s#]+[!?]|#N/?[ADV]|#{3,}|Err:\d+")  # a spreadsheet's, in any language
-OTHER_FORMS = re.compile(r'####(?=["\'`]| ?[<\[{])|(?<=after )####|<answer>|Answer:(?= ?[$<\[])')
+OTHER_FORMS = re.compile(r'####(?:(?=["\'`]| ?[<\[{])|(?<=after ####))|<answer>|Answer:(?= ?[$<\[])')
 PLACEHOLDERS = ("proof", "notfound")  # NuminaMath's, for a problem with no answer to check
 Offer = tuple[Row, list[str]]  # a row, and the solutions that might become its demonstration
 
@@ -56,11 +57,10 @@ class Columns:
     def label(self, cells: Cells) -> str:
         """The record's problem type, spelled as in TYPES, or "" if it has none of those."""
         name = cells.first(*self.names("type"))
-        for label in TYPES:
-            if label.lower() == str(cells.peek(name)).strip().lower():
-                cells.used[name] = None
-                return label
-        return ""
+        label = SPELLED.get(str(cells.peek(name)).strip().lower(), "") if name else ""
+        if label:
+            cells.used[name] = None
+        return label
 
 
 class Unusable(Exception):
@@ -84,10 +84,11 @@ def read_rows(
     seen: dict[str, None] = {}  # every column so far
     used: dict[str, None] = {}
     usable = 0
+    name = Path(source).name
     for n, record in records(source, split, columns.names("problem")):
         cells = Cells(record, used)
         seen |= dict.fromkeys(filter(None, cells.record))
-        row_id = f"{Path(source).name}:{n}"
+        row_id = f"{name}:{n}"
         with or_exit(f"{source}: line {n}"):
             try:
                 offer = (
@@ -186,10 +187,12 @@ def prompt(cells: Cells, columns: Columns) -> tuple[list[Turn], str, str]:
         reply = ""
     if not turns or turns[-1]["role"] != "user" or not (problem := turns.pop()["content"]):
         return [], "", ""
-    before, after = ([as_facts(cells.get(each)) for each in group if each != name] for group in (BEFORE, AFTER))
-    if repeated := [facts for facts in before + after if len(facts) > 40 and facts in problem]:
-        before, after = ([facts for facts in group if facts not in repeated] for group in (before, after))
-    problem = "\n\n".join(filter(None, [*before, problem, *after]))
+    for other in (*reversed(BEFORE), *AFTER):
+        facts = as_facts(cells.get(other)) if other != name and other in cells.record else ""
+        if facts and not (len(facts) > 40 and facts in problem):  # some sets repeat them in the question
+            problem = f"{facts}\n\n{problem}" if other in BEFORE else f"{problem}\n\n{facts}"
+    if not turns and not cells.first("system", "system_prompt", "history"):
+        return [], problem, reply
 
     system = {"role": "system", "content": text(cells.get("system", "system_prompt"))}
     earlier = cells.get("history")
@@ -215,13 +218,13 @@ def offered(cells: Cells, columns: Columns, reply: str) -> list[str]:
         return [found for i, trace in enumerate(traces) if i not in failed and (found := text(trace))]
     names = columns.names("solution")
     if not columns.solution_column:  # LUFFY's target is a conversation. Elsewhere that word means the answer
-        names = tuple(name for name in names if not isinstance(cells.peek(name), dict))
-        chats = {name: conversation(cells.peek(name)) for name in ("target", *CHATS)}
+        names = tuple(name for name in names if name in cells.record and not isinstance(cells.record[name], dict))
+        chats = {name: conversation(cells.record[name]) for name in ("target", *CHATS) if name in cells.record}
         names += tuple(name for name, turns in chats.items() if turns and turns[-1]["role"] == "assistant")
     turns = conversation(value := cells.get(*names))
     solution = (turns[-1]["content"] if turns[-1]["role"] == "assistant" else "") if turns else text(value)
     solution = solution or ("" if columns.solution_column else reply)
-    reasoning = cells.first(*(name for name in REASONING if isinstance(cells.peek(name), str)))
+    reasoning = cells.first(*(name for name in REASONING if isinstance(cells.record.get(name), str)))
     if not solution and " " not in str(cells.peek(reasoning)):  # a label, such as arithmetic
         return []
     return [with_reasoning(text(cells.get(reasoning)), solution)]
@@ -235,7 +238,7 @@ def gold_answer(cell: str, solutions: list[str], cells: Cells) -> tuple[str, lis
     """The answer's cell may hold a worked solution, which is then offered. An empty one leaves it to the solutions."""
     if cell.lower() in PLACEHOLDERS:
         raise Unusable("no answer")
-    if cell and not (MARKED.search(cell) or last_box(cell) or is_prose(cell) or stated_answer(cell)):
+    if cell.isalnum() or cell and not (MARKED.search(cell) or last_box(cell) or is_prose(cell) or stated_answer(cell)):
         return cell, [solution for solution in solutions if solution != cell]  # a bare answer demonstrates nothing
     for worked in [cell] if cell else solutions:
         stated = stated_answer(worked)  # a closing statement outranks the boxes on the way to it

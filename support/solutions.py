@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 
-# A box, a box with no braces (\boxed 8), an escaped brace, a line break, a brace.
-BOX_TOKEN = re.compile(
-    r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\boxed\s*(?P<bare>-?\d+(?:\.\d+)?(?=[.,]?(?:\s|\$|\\[\])]|$))|(?<=\s)[A-Za-z](?=\$))"
-    r"|\\[{}]|\\\\(?!boxed)|[{}]"
-)
+BARE = r"-?\d+(?:\.\d+)?(?=[.,]?(?:\s|\$|\\[\])]|$))|(?<=\s)[A-Za-z](?=\$)"  # what \boxed takes with no braces
+# A box, a bare box, an escaped brace, a line break, a brace. Patterns that begin with plain characters scan fast.
+BOX_TOKEN = re.compile(rf"\\(?:(?P<box>(?:boxed|fbox)\s*\{{)|boxed\s*(?P<bare>{BARE})|[{{}}]|\\(?!boxed))|\{{|\}}")
 BETWEEN_ROOTS = r"(?:[\s$,;]|\\[\[\]() ,;]|\\q?quad|\\text\s*\{|\}|\b(?:and|or)\b|\b[a-zA-Z](?:_\{?\d\}?)?\s*=)*"
-MARKED = re.compile(r"(?:^|\s)#### *(\S[^\n]{0,100})$")  # GSM8K's ending
+MARKED = re.compile(r"####(?<!\S####) *(\S[^\n]{0,100})$")  # GSM8K's ending
 ANSWER_IS = r"(?:(?i:\banswer\**(?: is| would be)?)\**(?::|(?<=is|be)\s)|<answer>|(?<=\n)A: )\s*"
 STATED = re.compile(rf"{ANSWER_IS}(?=(\S[^\n]*)\Z)")  # on the last line
 
@@ -27,6 +26,7 @@ def boxes(text: str) -> Iterator[tuple[int, int, int]]:
             yield opening.start(), opening.end(), token.start()
 
 
+@lru_cache(4)  # several steps ask about one text
 def last_box(response: str) -> str | None:
     """What the last complete \\boxed{} holds."""
     found = list(boxes(response))

@@ -125,7 +125,7 @@ def test_the_readmes_commands_run(checkout, coin):
 def test_every_link_leads_to_a_file_and_the_readme_lists_every_page():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     for page in pages:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text())):
             assert (page.parent / target).exists(), (page.name, target)
     assert all(f"(docs/{page.name})" in pages[0].read_text() for page in pages[1:])
 

@@ -1,4 +1,4 @@
-"""For paper.py: the paper's claims as comparisons between small runs, and the rule that judges them."""
+"""The paper's claims as comparisons between small runs, and the rule that judges them."""
 
 import math
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The tool of selfplay.py. A model writes its input, so it parses that and never runs it."""
+"""The answerer's tool. A model writes its input, so it parses that and never runs it."""
 
 import ast
 import operator
