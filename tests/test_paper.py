@@ -33,7 +33,13 @@ def in_process(monkeypatch):
 
     def execute(job, cfg):
         ran.append(job)
-        importlib.import_module(job.module).main(job.arguments + (["--max_new_tokens", "12"] * (job.module == "eval")))
+        try:
+            importlib.import_module(job.module).main(
+                job.arguments + ["--max_new_tokens", "12"] * (job.module == "eval")
+            )
+        except SystemExit:
+            if not jobs.learned_nothing(job):
+                raise
 
     monkeypatch.setattr(jobs, "execute", execute)
     return ran
