@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -84,7 +85,7 @@ def all_text(row: Row) -> str:
 
 def question(row: Row) -> str:
     """All that the model is asked, but for letter case, spacing and the order of the options."""
-    text = all_text(row)
+    text = unicodedata.normalize("NFC", all_text(row))
     options = sorted(option.casefold().split() for _, option in OPTION.findall(text))
     return " ".join(re.findall(r"\w+|\S", f"{OPTION.sub('', text).casefold()} {options}"))
 

@@ -258,6 +258,7 @@ def test_a_benchmark_that_is_the_training_source_is_trained_on_and_never_called_
     ("a", "b", "same"),
     [
         ("What is 2 + 2?", " what is  2+2 ?", True),
+        ("Caf\u00e9\u00a02?", "Cafe\u0301 2?", True),
         ("Add 1 2", "Add 12", False),
         ("Which?\n\n(A) x\n(B) y\n\nBox it.", "Which?\n\n(A) y\n(B) x\n\nBox it.", True),
         ("Which?\n\n(A) x\n(B) y\n\nBox it.", "Which?\n\n(A) x\n(B) z\n\nBox it.", False),
