@@ -20,7 +20,6 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
-from support import gpu
 from support.console import RANK, WORLD
 from support.cpu import Context, linear, product
 from support.ranks import CUDA, DEVICE, device_bytes, gather_lists, on_device
@@ -53,8 +52,7 @@ class Head(torch.autograd.Function):
         width = max(1, Head.LOGITS // (256 * len(hidden))) * 256
         for start in range(0, len(weight), width):
             rows = slice(start, start + width)
-            logits = product(hidden, weight[rows])  # [S, width]
-            logits = logits.div_(temperature) if logits.dtype == torch.float32 else logits / temperature  # now fp32
+            logits = product(hidden, weight[rows]).float().div_(temperature)  # [S, width]
             column = (targets - start).clamp(0, logits.shape[1] - 1)
             yield rows, logits, column, column == targets - start
 
@@ -75,8 +73,7 @@ class Head(torch.autograd.Function):
         grad_weight = torch.empty_like(weight)
         for rows, logits, column, here in Head.slices(hidden, weight, targets, temperature):
             slope = logits.sub_(log_total).exp_().scatter_add_(1, column, -here.float())  # softmax - one-hot
-            rounded = slope if weight.dtype == slope.dtype else torch.empty_like(slope, dtype=weight.dtype)
-            slope = torch.mul(slope, -grad[:, None] / temperature, out=rounded)
+            slope = slope.mul_(-grad[:, None] / temperature).to(weight.dtype)
             grad_hidden += product(slope, weight[rows].T)
             grad_weight[rows] = product(slope.T, hidden.T)
         return grad_hidden.to(hidden.dtype), grad_weight, None, None
@@ -91,59 +88,40 @@ class Pack:
     def __init__(self, sequences: list[list[int]]) -> None:
         nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> its place among the T tokens
         self.paths = []
-        self.branches: list[tuple[int, list[int]]] = []  # each path that adds tokens, after how many it adds
+        by_shape: dict[tuple[int, int], list[list[int]]] = {}  # paths by (queries, keys): equals share a kernel call
         for tokens in sequences:
             node, known = -1, len(nodes)
             path = [node := nodes.setdefault((node, token), len(nodes)) for token in tokens]
             self.paths.append(path)
-            if len(nodes) > known:
-                self.branches.append((len(nodes) - known, path))
+            if new := len(nodes) - known:
+                # Attention is plain and causal over the whole sequence, which suits flash kernels. On a CPU, a
+                # short branch off a long prompt is worth a small mask, so as not to repeat the prompt's queries.
+                branch = not CUDA and new <= 256 and len(path) - new >= max(32, new / 2)
+                by_shape.setdefault((new if branch else len(path), len(path)), []).append(path)
+        self.calls = [(len(paths), n_q, n_k) for (n_q, n_k), paths in by_shape.items()]
+        queries = np.concatenate([path[-n_q:] for (n_q, _), paths in by_shape.items() for path in paths])
+        positions = np.concatenate([np.tile(np.arange(n_k - n_q, n_k), count) for count, n_q, n_k in self.calls])
+        _, first = np.unique(queries, return_index=True)  # for each of the T tokens, a query that stands for it
         self.tokens = on_device([token for _, token in nodes])  # [T]
-        self.positions = on_device(np.concatenate([np.arange(len(path))[-new:] for new, path in self.branches]))
-        self.kernel: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+        self.positions = on_device(positions[first])
+        self.first = on_device(first)
+        self.queries = on_device(queries)
+        self.keys = on_device(np.concatenate([path for paths in by_shape.values() for path in paths]))
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Gathers q, k and v, each [T, heads, d], back into sequences, so that none sees another."""
-        self.kernel = self.kernel or (self.in_one_call() if gpu.suits_flash(q) else self.by_shape())
-        return self.kernel(q, k, v)
-
-    def in_one_call(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-        """The T tokens are the branches' new tokens, in order, so only keys and values need gathering."""
-        keys = on_device(np.concatenate([path for _, path in self.branches]))
-        ragged = gpu.Ragged([new for new, _ in self.branches], [len(path) for _, path in self.branches], DEVICE)
-        return lambda q, k, v: ragged(q, k.index_select(0, keys), v.index_select(0, keys))
-
-    def by_shape(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-        """Paths with as many queries and keys share a call of PyTorch's plain attention."""
-        shapes: dict[tuple[int, int], list[list[int]]] = {}
-        for new, path in self.branches:
-            # Attention is causal over the whole sequence, which suits fused kernels. On a CPU, a short
-            # branch off a long prompt is worth a small mask, so as not to repeat the prompt's queries.
-            masked = not CUDA and new <= 256 and len(path) - new >= max(32, new / 2)
-            shapes.setdefault((new if masked else len(path), len(path)), []).append(path)
-        calls = [(len(paths), n_q, n_k) for (n_q, n_k), paths in shapes.items()]
-        nodes = np.concatenate([path[-n_q:] for (n_q, _), paths in shapes.items() for path in paths])
-        first = on_device(
-            np.unique(nodes, return_index=True)[1]
-        )  # for each of the T tokens, a query that stands for it
-        queries = on_device(nodes)
-        keys = on_device(np.concatenate([path for paths in shapes.values() for path in paths]))
-
-        def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if CUDA:  # the fused kernel that is left wants as many key heads as query heads
-                k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-            qs = q.index_select(0, queries).split([count * n_q for count, n_q, _ in calls])
-            ks, vs = (x.index_select(0, keys).split([count * n_k for count, _, n_k in calls]) for x in (k, v))
-            grouped = q.shape != k.shape
-            outputs = []
-            for (count, n_q, n_k), *qkv in zip(calls, qs, ks, vs, strict=True):
-                q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in qkv)
-                mask = None if n_q == n_k else q.new_full((n_q, n_k), -torch.inf).triu_(n_k - n_q + 1)
-                output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
-                outputs.append(output.transpose(1, 2).flatten(0, 1))
-            return torch.cat(outputs).index_select(0, first)
-
-        return kernel
+        if CUDA and q.dtype == torch.float32:  # the only fused kernel for fp32 wants as many key heads as query heads
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        qs = q.index_select(0, self.queries).split([count * n_q for count, n_q, _ in self.calls])
+        ks, vs = (x.index_select(0, self.keys).split([count * n_k for count, _, n_k in self.calls]) for x in (k, v))
+        grouped = q.shape != k.shape
+        outputs = []
+        for (count, n_q, n_k), *qkv in zip(self.calls, qs, ks, vs, strict=True):
+            q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in qkv)
+            mask = None if n_q == n_k else q.new_full((n_q, n_k), -torch.inf).triu_(n_k - n_q + 1)
+            output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self.first)
 
 
 def attention(
@@ -173,8 +151,6 @@ class Policy(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 module.forward = partial(linear, module)  # type: ignore[method-assign]
-            elif CUDA and isinstance(module, type(self.model.norm)):
-                module.forward = partial(gpu.rms_norm, module, config.rms_norm_eps)
 
     def reset_rope(self) -> None:
         """RoPE's frequencies are not among the weights, and must stay in fp32."""

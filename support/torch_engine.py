@@ -5,7 +5,6 @@ Axes: B rollouts being decoded, V vocabulary, d head size.
 
 import random
 from collections import Counter
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from support import gpu
 from support.cpu import packed, product
 from support.engine import Request, Rollout, Sampled, Weights, cache_bytes_per_token
 from support.model import Model
@@ -38,7 +36,7 @@ class TorchEngine:
     """It runs an unsharded copy of the model."""
 
     MAX_ROWS = 256  # rollouts decoded together
-    STRETCH = 128 if CUDA else 64  # tokens decoded between two resizings of the cache
+    STRETCH = 64  # tokens decoded between two resizings of the cache
     PREFILL = 8192 if CUDA else 4096  # tokens in one prefill
 
     def __init__(self, model: Model, memory: float) -> None:
@@ -52,8 +50,6 @@ class TorchEngine:
         self.cache_tokens = int(room) // cache_bytes_per_token(config)
         self.cache: list[Tensor] = []  # for each layer, [2, B, kv heads, width, d]
         self.head = torch.empty(0)
-        self.replay: gpu.Replay | None = None  # of a pass over this cache
-        self.cold = True
 
     def sync(self, weights: Weights) -> None:
         for name, tensor in weights:
@@ -69,7 +65,6 @@ class TorchEngine:
     def sleep(self) -> None:
         """Gives all memory back to the trainer. The next sync wakes the engine."""
         self.cache = []
-        self.replay = None
         self.sync([(name, torch.empty(0)) for name, _ in self.policy.named_parameters()])
 
     @torch.no_grad()
@@ -103,12 +98,10 @@ class TorchEngine:
 
     def refill(self, live: list[Slot], waiting: list[Slot]) -> tuple[list[Slot], list[Slot]]:
         """Takes as many rollouts as the cache can hold for one more stretch. Any that are put back lose no tokens."""
-        self.replay = None
         slots = live + waiting
         rows = width = 0
         for slot in slots[: self.MAX_ROWS]:
             needed = max(width, slot.length + self.STRETCH)
-            needed += -needed % 16 if CUDA else 0  # or attention would pad its mask in every layer
             if rows and (rows + 1) * needed > self.cache_tokens:
                 break
             rows, width = rows + 1, needed
@@ -138,29 +131,12 @@ class TorchEngine:
 
     def decode(self, live: list[Slot], temperature: float, top_p: float) -> None:
         """Adds a token to each live rollout."""
-        last = on_device([(slot.rollout.tokens or slot.prompt)[-1] for slot in live])
-        positions = on_device([slot.length - 1 for slot in live])
-        draws = on_device([slot.rng.random() for slot in live], torch.float64)
-        if CUDA:  # one recording serves the whole stretch. Rows that have ended go on writing where nothing reads
-            if not self.replay:
-                whole_cache = partial(self.draw, width=self.cache[0].shape[3], temperature=temperature, top_p=top_p)
-                self.replay = gpu.Replay(whole_cache, [last, positions, draws], warm_up=self.cold)
-                self.cold = False
-            drawn = self.replay(last, positions, draws)
-        else:
-            drawn = self.draw(last, positions, draws, max(slot.length for slot in live), temperature, top_p)
-        for slot, (token, logp) in zip(live, drawn.tolist(), strict=True):
-            slot.rollout.tokens.append(int(token))
-            slot.rollout.logps.append(logp)
-
-    def draw(
-        self, last: Tensor, positions: Tensor, draws: Tensor, width: int, temperature: float, top_p: float
-    ) -> Tensor:
-        """One pass over the cache's first B rows. Returns each one's new token and its log-prob, as [B, 2]."""
-        B = len(last)
+        lengths = [slot.length for slot in live]
+        B, width = len(live), max(lengths)
         row = torch.arange(B, device=DEVICE)
+        positions = on_device(lengths) - 1
         unseen = torch.arange(width, device=DEVICE) > positions[:, None, None, None]  # [B, 1, 1, width]
-        mask = torch.zeros_like(unseen, dtype=self.config.dtype).masked_fill_(unseen, -torch.inf)
+        mask = torch.where(unseen, -torch.inf, 0.0).to(self.config.dtype)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             cache = self.cache[layer]
@@ -169,6 +145,7 @@ class TorchEngine:
             keys, values = cache[:, :B, :, :width]
             return F.scaled_dot_product_attention(queries, keys, values, mask).flatten(1, 2)
 
+        last = on_device([(slot.rollout.tokens or slot.prompt)[-1] for slot in live])
         logits = product(self.policy.hidden(last, positions, attend), self.head).float()  # [B, V]
         probs = logits.div_(temperature or 1.0).softmax(1)
         if top_p < 1:  # a token stays if those likelier than it add up to less
@@ -177,11 +154,14 @@ class TorchEngine:
             probs = probs.scatter(1, order, kept / kept.sum(1, keepdim=True))
         if temperature:  # invert the cumulative distribution: one random number a token, not V of them
             cumulative = probs.cumsum(1, dtype=torch.float64)
-            tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
-            tokens.clamp_(max=probs.shape[1] - 1)
+            draws = on_device([slot.rng.random() for slot in live], torch.float64)[:, None] * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, draws, right=True).clamp_(max=probs.shape[1] - 1)
         else:
             tokens = logits.argmax(1, keepdim=True)
-        return torch.cat([tokens.double(), probs.gather(1, tokens).log_().double()], dim=1)
+        logps = probs.gather(1, tokens).log_()
+        for slot, (token,), (logp,) in zip(live, tokens.tolist(), logps.tolist(), strict=True):
+            slot.rollout.tokens.append(token)
+            slot.rollout.logps.append(logp)
 
     def drop(self, live: list[Slot], ended: list[int]) -> None:
         """Moves the last rows into the places of those that ended."""
