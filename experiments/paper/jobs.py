@@ -157,4 +157,6 @@ class Runner:
         """Waits for it. Under --print, it is None for a job that has yet to run."""
         if folder in self.started:
             self.started[folder].result()
-        return self.on_file(folder)
+        if not (summary := self.on_file(folder)) and not self.cfg.print:
+            sys.exit(f"The code or the model was changed while {folder} ran. Undo that, or choose another --out.")
+        return summary
