@@ -512,9 +512,8 @@ def set_up(
 
 def configure(flags: Json, kind: type[Settings] = Settings) -> Settings:
     """The flags over their preset, checked."""
-    if flags.get("preset") != "demo":
-        require_usable_gpus()
     if "preset" not in flags and not CUDA and not flags.keys() & {"model", "data"}:
+        require_usable_gpus()
         say("No GPU, --model or --data: running the demo preset.")
         flags = flags | {"preset": "demo"}
     preset = PRESETS[flags.get("preset", "paper")]

@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 from support.console import WORLD, require
 from support.files import Json
 from support.layouts import Columns
-from support.ranks import CUDA
+from support.ranks import CUDA, require_usable_gpus
 
 VLLM = "`pip install 'vllm==0.36.*'`"
 
@@ -57,6 +57,8 @@ def resolved(cfg: Flags, rope_theta: float, context: int) -> Flags:
 def completed(settings: Flags, alpha_rules: tuple[str, ...]) -> Flags:
     """A checked copy of sls.py's settings, with the blanks filled in that need no model."""
     cfg: Json = dict(vars(settings))
+    if cfg["preset"] != "demo":
+        require_usable_gpus()
     cfg["out"] = cfg["out"] or f"runs/{cfg['preset']}"
     cfg["rollout_batch"] = cfg["rollout_batch"] or 2 * cfg["batch_size"]
     cfg["token_budget"] = cfg["token_budget"] or (8192 if CUDA else 512 if WORLD == 1 else 1024)

@@ -299,7 +299,7 @@ def test_a_gpu_that_cannot_be_used_stops_all_but_the_demo_unless_it_is_hidden(tm
     assert sls.configure({}).preset == "demo"  # conftest hides the devices
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     monkeypatch.setattr("torch.cuda.init", lambda: (_ for _ in ()).throw(RuntimeError("The driver is too old")))
-    for main, words in ((sls.main, []), (evaluation.main, ["--model", "tiny"])):
+    for main, words in ((sls.main, []), (sls.main, ["--model", "tiny"]), (evaluation.main, ["--model", "tiny"])):
         with pytest.raises(SystemExit, match="NVIDIA GPU.*CUDA_VISIBLE_DEVICES=.*driver is too old"):
             main([*words, "--out", str(tmp_path / "out")])
     assert sls.configure({"preset": "demo"}).model == "tiny"
