@@ -27,10 +27,10 @@ def why_no_gradient(latest: dict[str, float]) -> str:
         if latest["cut_off"] == 1:
             return "every rollout was cut off. Raise --max_new_tokens, with another --out."
         if latest.get("no_box") == 1:
-            return "no rollout has a \\boxed{} answer. Give the rows solutions, or start from a stronger --model."
-        return "no rollout was correct. Give the rows solutions, or use easier ones."
+            return "no rollout has a \\boxed{} answer. With another --out, give solutions or a stronger --model."
+        return "no rollout was correct. With another --out, give the rows solutions or use easier ones."
     if latest.get("correct") == 1:
-        return "every rollout was correct, so every prompt was filtered or had no advantage. Use harder --data."
+        return "every rollout was correct, so every prompt was filtered. With another --out, use harder --data."
     return "every prompt was filtered, or its rollouts all earned the same. rollouts.jsonl has a few to read."
 
 

@@ -8,8 +8,9 @@ import sys
 
 import fake_hub
 import pytest
-from helpers import ROOT, read_lines
+from helpers import ROOT, read_lines, save_random_model, write_lines
 
+from experiments.bench import __main__ as bench
 from experiments.paper import __main__ as paper
 from experiments.paper import claims, jobs
 from experiments.paper.runs import EXHIBITS
@@ -124,6 +125,22 @@ def test_stored_results_are_not_returned_after_the_code_or_the_model_has_changed
     shutil.copy(*tmp_path.glob("runs/paper/*grpo*/model/model.safetensors"), model)
     with pytest.raises(SystemExit, match="another model"):
         paper.main(arguments)
+
+
+def test_a_benchmarks_timing_is_kept_for_one_code_one_model_and_one_data_file(tmp_path, coin, monkeypatch):
+    model, rows = shutil.copytree(coin["model"], tmp_path / "model"), shutil.copy(coin["data"], tmp_path)
+    settings = bench.Settings(model=str(model), data=rows, out=str(tmp_path))
+    changes = (
+        lambda: None,
+        lambda: save_random_model(model, "llama-tied"),
+        lambda: write_lines(tmp_path / "rows.jsonl", read_lines(rows)[1:]),
+        lambda: monkeypatch.setattr(bench, "source_hash", lambda file: "edited"),
+    )
+    files = [bench.timing_file(settings, "A", "ours", "0")]
+    for change in changes:
+        change()
+        files.append(bench.timing_file(settings, "A", "ours", "0"))
+    assert files[0] == files[1] and len(set(files)) == 4
 
 
 def test_the_results_page_shows_what_the_committed_summaries_give(tmp_path, monkeypatch):
