@@ -38,8 +38,7 @@ def test_vllm_follows_the_trainer_through_sleeps_and_syncs(models, devices, name
 
 def test_training_and_evaluating_with_vllm(coin, devices, tmp_path):
     flags = coin | dict(engine="vllm", bench=coin["data"], eval_every=2, out=tmp_path / "run", dtype="float32")
-    done = launch("sls.py", *as_arguments(flags), ranks=devices)
-    assert "Failed to load weights" not in done.stdout + done.stderr  # of the tied head
+    launch("sls.py", *as_arguments(flags), ranks=devices)
     metrics = read_lines(tmp_path / "run" / "metrics.jsonl")
     assert all(line["logprob_gap"] < 1e-3 for line in metrics) and 0 < metrics[-1]["eval_accuracy"] < 1
     assert any(line["rl_share"] for line in metrics)
@@ -63,11 +62,19 @@ def test_gpu_check_covers_vllm(tmp_path):
     assert "vllm engine, second sync" in done.stdout
 
 
+def alarm_is_shown(layer):
+    """The CPU build never raises this one by itself, so the test does, through vLLM's own logger."""
+    from vllm.model_executor.model_loader.reload.layerwise import logger
+
+    return bool(logger.filter(logger.makeRecord(logger.name, 30, "", 0, "%s: Failed to load weights", (layer,), None)))
+
+
 if __name__ == "__main__":
     policy, _, sampler, stock = load(sys.argv[1], engine="vllm", dtype="float32", context=512)
     sampler.rows = [Row("", problem, "", "", "") for problem in ("x" * 90, "y" * 100, "z")]
     longest = len(sampler.model.chat.prompt_ids("y" * 100)) + 24
     assert sampler.engine.llm.llm_engine.model_config.max_model_len == longest
+    assert alarm_is_shown("ParallelLMHead") != stock.config.tie_word_embeddings and alarm_is_shown("RMSNorm")
     assert_greedy_matches_generate(policy, sampler, stock)
     assert_top_p_is_followed(policy, sampler, stock)
     if "qwen3" in sys.argv[1]:
