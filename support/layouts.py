@@ -14,6 +14,7 @@ from pathlib import Path
 from support.cells import MAX_TEXT, REASONING, Cells, conversation, merged, text, typed, with_reasoning
 from support.choices import Choices, choices, ways_that_fit
 from support.console import or_exit
+from support.formats import suffix
 from support.rows import Notes, Row, Turn, all_text
 from support.solutions import MARKED, boxed_answer, is_prose, last_box, stated_answer
 from support.sources import folder_summary, records
@@ -38,6 +39,8 @@ OPTION_COLUMNS = [list("abcdefghij"), ["opa", "opb", "opc", "opd"]] + [
 ERROR_CELL = re.compile(r"#[^\s#]+[!?]|#N/?[ADV]|#{3,}|Err:\d+")  # a spreadsheet's, in any language
 OTHER_FORMS = re.compile(r'####(?:(?=["\'`]| ?[<\[{])|(?<=after ####))|<answer>|Answer:(?= ?[$<\[])')
 PLACEHOLDERS = ("proof", "notfound")  # NuminaMath's, for a problem with no answer to check
+DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,\d{1,2}")
+THOUSANDS_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 Offer = tuple[Row, list[str]]  # a row, and the solutions that might become its demonstration
 
 
@@ -75,11 +78,19 @@ def read_rows(
     Without `boxes`, the rows are for a user's own verifier: they need no answer, and keep their other columns.
     """
 
+    def answers() -> Iterator[tuple[Cells, str]]:
+        """A second pass, for a row that only the whole source can explain."""
+        everyone = (Cells(record, {}) for _, record in records(source, split, columns.names("problem")))
+        return ((cells, answer_cell(cells, columns)) for cells in everyone)
+
     @cache
     def numbering() -> set[str]:
-        everyone = (Cells(record, {}) for _, record in records(source, split, columns.names("problem")))
-        answers = ((cells, answer_cell(cells, columns)) for cells in everyone)
-        return ways_that_fit((found, answer) for cells, answer in answers if (found := options(cells, answer)))
+        return ways_that_fit((found, answer) for cells, answer in answers() if (found := options(cells, answer)))
+
+    @cache
+    def has_decimal_commas() -> bool:
+        is_table = suffix(Path(source)) in (".csv", ".tsv", ".txt")  # elsewhere, 1,5 is a list
+        return is_table and any(DECIMAL_COMMA.fullmatch(answer) for _, answer in answers())
 
     seen: dict[str, None] = {}  # every column so far
     used: dict[str, None] = {}
@@ -96,6 +107,8 @@ def read_rows(
                     if boxes
                     else as_written(row_id, cells, columns)
                 )
+                if boxes and THOUSANDS_POINT.fullmatch(offer[0].answer) and has_decimal_commas():
+                    raise Unusable("an answer like 2.400 may be 2400 or 2.4, since others have a decimal comma")
             except Unusable as reason:
                 notes.add(f"left out: {reason}", Row(row_id, "", "", "", ""))
                 continue
