@@ -24,7 +24,7 @@ from support.console import RANK, WORLD, require, say
 from support.engine import Weights
 from support.files import Json, digest, read_sealed, source_hash, write_sealed
 from support.flags import Shared
-from support.inputs import Inputs
+from support.inputs import Inputs, describe_model
 from support.layouts import read_responses
 from support.model import model_hash, stored_weights, trained_with
 from support.ranks import from_rank_0, gather, gather_lists, require_usable_gpus, start_ranks
@@ -234,7 +234,7 @@ def main(argv: list[str] | None = None) -> None:
             require_usable_gpus()
             start_ranks()
             model, cfg = open_model(name, reward, cfg)
-            say(f"Model   {name}: context {cfg.context:,}, RoPE theta {cfg.rope_theta:,.0f}, {cfg.dtype}")
+            say(describe_model(name, model, vars(cfg)))
             benchmarks = from_rank_0(lambda: load_benchmarks(cfg.bench or PAPER, cfg, model.chat, reward))
             benchmarks = [bench.subset(cfg.limit)._replace(k=cfg.k or bench.k) for bench in benchmarks]
             sampler = Sampler(model, checker, cfg, reward, [row for bench in benchmarks for row in bench.rows])

@@ -1,6 +1,7 @@
 """A round of sampling: each rank's engine gets the trainer's weights, samples its share, and has it graded.
 
 The engine is vLLM, inside the trainer's process. Without vLLM it is support/torch_engine.py.
+Under --slice, a round ends after that many tokens, and the rollouts that are not done go on in the next.
 """
 
 import logging
@@ -8,9 +9,12 @@ import math
 import os
 import random
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, Protocol
@@ -21,14 +25,18 @@ from torch import Tensor
 import data
 from rewards import REWARDS
 from support.chat import Chat
-from support.console import RANK, WORLD
-from support.engine import Request, Rollout, Sampled, Weights, cache_bytes_per_token
+from support.console import RANK, WORLD, first_line
+from support.engine import Request, Rollout, Sampled, Weights
 from support.files import cache_folder, digest, locked
 from support.flags import Flags, Shared, resolved
 from support.log import Log
-from support.model import Model, configured, describe, save_description
-from support.ranks import CUDA, gather_lists
+from support.model import Model, configured, describe, full_weights, save_description
+from support.paths import traits
+from support.positions import theta_and_context
+from support.ranks import CUDA, gather, gather_lists
 from support.rows import Row
+from support.scoring import Policy, Sequence, rescore
+from support.stock import as_stored, build
 from support.torch_engine import TorchEngine
 from support.workers import Checker
 
@@ -36,7 +44,7 @@ from support.workers import Checker
 def open_model(name: str, reward: str, cfg: Flags) -> tuple[Model, Flags]:
     """The model without its weights, and a copy of the flags with their blanks filled in."""
     config, tokenizer, end_ids = describe(name, data.stock_phrases())
-    rope_theta, context = config.rope_parameters["rope_theta"], config.max_position_embeddings
+    rope_theta, context = theta_and_context(config)
     if (config.model_type, rope_theta, context) == ("qwen2", 10_000, 4096):  # Qwen2.5-Math, under any name
         rope_theta, context = 40_000, 16_384  # Appendix A
     cfg = resolved(cfg, rope_theta, context)
@@ -53,14 +61,16 @@ def open_model(name: str, reward: str, cfg: Flags) -> tuple[Model, Flags]:
 class Engine(Protocol):
     """It takes turns with the trainer on each device: sync, generate, sleep."""
 
+    passes: int  # through the model so far, each for a token of every rollout under way
+
     def sync(self, weights: Weights) -> None:
         """Wakes up with these weights, and forgets all that it computed with the last."""
 
-    def weight(self, name: str) -> Tensor:
-        """Its own copy of one of them."""
+    def holds(self, matrix: Tensor) -> bool:
+        """Whether this is among its weights, under whatever name."""
 
     def generate(self, requests: list[Request], n: int, temperature: float, top_p: float = 1.0) -> Sampled:
-        """Yields (a request's index, its n rollouts) as each request finishes."""
+        """Yields (a request's index, its n rollouts) as each request finishes. One that goes on has just one."""
 
     def sleep(self) -> None:
         """Gives its memory back."""
@@ -79,10 +89,14 @@ class VllmEngine:
 
         config = model.config
         options: dict[str, object] = dict(gpu_memory_utilization=memory, enable_sleep_mode=CUDA)
+        if config.sub_configs:  # it gets no images
+            options["language_model_only"] = True
         if not CUDA:
-            cache_bytes = 2**28 + 8 * longest * cache_bytes_per_token(config)
+            cache_bytes = 2**28 + 8 * longest * traits(config).cached * config.dtype.itemsize
             options |= dict(enforce_eager=True, kv_cache_memory_bytes=cache_bytes)
-        if config.tie_word_embeddings:  # a tied head is loaded as the embeddings, and vLLM warns that it was not
+        if getattr(
+            config, "tie_word_embeddings", False
+        ):  # a tied head is loaded as the embeddings, and vLLM warns that it was not
             reloading = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
             reloading.addFilter(lambda record: record.args != ("ParallelLMHead",))
         precision = torch.get_float32_matmul_precision()
@@ -105,13 +119,15 @@ class VllmEngine:
         self.ALIVE.append(self.llm)
         torch.set_float32_matmul_precision(precision)
         self.chat = model.chat
+        self.stock = build(config)  # without weights. It knows their names in a checkpoint, which vLLM expects
+        self.passes = 0
         self.can_sleep = CUDA
         self.asleep = False
 
     def sync(self, weights: Weights) -> None:
         if self.asleep:
             self.llm.wake_up(["weights"])
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": as_stored(self.stock, weights)})
         if self.asleep:
             torch.cuda.empty_cache()  # of the gathered weights
             self.llm.wake_up(["kv_cache"])
@@ -119,8 +135,9 @@ class VllmEngine:
         if not self.llm.reset_prefix_cache():  # its keys and values came from the old weights
             raise RuntimeError("vLLM did not reset its prefix cache")
 
-    def weight(self, name: str) -> Tensor:
-        return self.llm.apply_model(lambda model: model.get_parameter(name).detach())[0]
+    def holds(self, matrix: Tensor) -> bool:
+        own = self.llm.apply_model(lambda model: list(model.parameters()))[0]
+        return any(torch.equal(p, form.to(p.dtype)) for p in own for form in (matrix, matrix.T))
 
     def sleep(self) -> None:
         if self.can_sleep:
@@ -133,10 +150,12 @@ class VllmEngine:
         engine = self.llm.llm_engine
         for i, request in enumerate(requests):
             params = SamplingParams(
-                n=n if temperature else 1,  # vLLM refuses several greedy samples, which would be the same
+                n=request.rollouts(n)
+                if temperature
+                else 1,  # vLLM refuses several greedy samples, which would be the same
                 temperature=temperature,
                 top_p=top_p,
-                seed=request.seed,
+                seed=request.seed + 2**32 * request.drawn,  # a rollout that goes on must not reuse its numbers
                 max_tokens=request.max_new_tokens,
                 stop_token_ids=self.chat.stop_ids,
                 stop=self.chat.stop_texts,
@@ -146,12 +165,14 @@ class VllmEngine:
             )
             engine.add_request(str(i), {"type": "token", "prompt_token_ids": request.prompt}, params)
         while engine.has_unfinished_requests():
+            self.passes += 1
             for result in engine.step():
                 rollouts = [
                     Rollout(list(o.token_ids), [at[t].logprob for t, at in zip(o.token_ids, o.logprobs, strict=True)])
                     for o in result.outputs
                 ]
-                yield int(result.request_id), rollouts * (n // len(rollouts))
+                i = int(result.request_id)
+                yield i, rollouts * (requests[i].rollouts(n) // len(rollouts))
 
 
 # ---- Sampling and grading --------------------------------------------------------------------------------
@@ -168,6 +189,7 @@ class Problem(NamedTuple):
     prompt: list[int]
     row: Row
     seed: str  # with --seed, it decides the rollouts
+    begun: tuple[Rollout, ...] = ()  # in earlier rounds
 
 
 class Response(NamedTuple):
@@ -177,10 +199,9 @@ class Response(NamedTuple):
 
 
 class Graded(NamedTuple):
-    problem: int
-    rollout: Rollout
-    r: float  # Eq. 6
-    R: float  # Eq. 11
+    rollouts: list[Rollout]
+    core: list[float]  # r, Eq. 6. Empty until every rollout is done
+    rewards: list[float]  # R, Eq. 11
 
 
 class Sampler:
@@ -202,26 +223,39 @@ class Sampler:
         if self.cfg.engine == "vllm":
             prompt = self.model.chat.longest_prompt(self.rows) or self.cfg.context
             longest = min(self.cfg.context, prompt + self.cfg.max_new_tokens)
-            return VllmEngine(self.model, self.cfg.engine_memory, longest)
+            with self.blaming_vllm():
+                return VllmEngine(self.model, self.cfg.engine_memory, longest)
         return TorchEngine(self.model, self.cfg.engine_memory)
 
     def sync(self, weights: Weights) -> None:
         """Wakes the engine with these weights, and proves on one tensor that they arrived."""
         if CUDA:
             torch.cuda.empty_cache()  # vLLM allocates outside PyTorch's pool
-        # Every step changes this matrix, and vLLM keeps its name and layout.
-        probe = f"model.layers.{self.model.config.num_hidden_layers - 1}.mlp.down_proj.weight"
+        # Every step changes the last block's projections. An engine may fuse some, but keeps one as it is.
+        probes = {f"{name}.weight" for name in traits(self.model.config).projections[-4:]}
         sent = []
 
         def watched() -> Weights:
             for name, tensor in weights:
-                if name == probe:
+                if name in probes:
                     sent.append(tensor.clone())
                 yield name, tensor
 
-        self.engine.sync(watched())
-        if not sent or not torch.equal(self.engine.weight(probe), sent[0]):
-            sys.exit(f"The weight sync failed: the {self.cfg.engine} engine's {probe} is not the trainer's.")
+        with self.blaming_vllm():
+            self.engine.sync(watched())
+        if probes and not any(map(self.engine.holds, reversed(sent))):
+            fault = f"The weight sync failed: the {self.cfg.engine} engine lacks the trainer's {max(probes)}."
+            sys.exit(fault + " Use --engine torch." * (self.cfg.engine == "vllm"))
+
+    @contextmanager
+    def blaming_vllm(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.cfg.engine != "vllm" or "memory" in repr(error).lower():  # run_command has advice on that
+                raise
+            kind = self.model.config.model_type
+            sys.exit(f"vLLM cannot run this {kind} model. Use --engine torch. ({first_line(error)})")
 
     def checked_gap(self, gap: float) -> float:
         if not math.isfinite(gap):
@@ -230,48 +264,119 @@ class Sampler:
             )
         self.wide_gaps = self.wide_gaps + 1 if gap > MAX_GAP else 0
         if gap > GROSS_GAP or self.wide_gaps == GAP_ROUNDS:
-            sys.exit(
-                f"The engine's log-probs are {gap:.2f} from the trainer's: the two are not running the same model."
-            )
+            fault = f"The engine's log-probs are {gap:.2f} from the trainer's: the two are not running the same model."
+            sys.exit(fault + " Use --engine torch." * (self.cfg.engine == "vllm"))
         return gap
 
-    def request(self, problem: Problem) -> Request:
-        seed = random.Random(f"{self.cfg.seed} {problem.seed}").getrandbits(62)
-        return Request(problem.prompt, seed, min(self.cfg.max_new_tokens, self.cfg.context - len(problem.prompt)))
+    def limit(self, problem: Problem) -> int:
+        return min(self.cfg.max_new_tokens, self.cfg.context - len(problem.prompt))
+
+    def is_done(self, problem: Problem, rollout: Rollout) -> bool:
+        return self.model.chat.has_ended(rollout.tokens) or len(rollout.tokens) >= self.limit(problem)
+
+    def generate(self, problems: list[Problem], n: int, temperature: float, top_p: float = 1.0, K: int = 0) -> Sampled:
+        """Yields (a problem's index, its rollouts) for this rank's share. With K, none gets more new tokens."""
+        requests, owners = [], []
+        groups = {i: list(problems[i].begun) for i in range(RANK, len(problems), WORLD)}
+        for i, rollouts in groups.items():
+            problem = problems[i]
+            seed = random.Random(f"{self.cfg.seed} {problem.seed}").getrandbits(62)
+            for j, rollout in enumerate(rollouts or [Rollout()]):  # one request starts all n
+                if not rollouts or not self.is_done(problem, rollout):
+                    left = self.limit(problem) - len(rollout.tokens)
+                    requests.append(
+                        Request(problem.prompt + rollout.tokens, seed + j, min(left, K or left), len(rollout.tokens))
+                    )
+                    owners.append((i, j))
+        awaited = Counter(i for i, _ in owners)
+        for place, new in self.engine.generate(requests, n, temperature, top_p):
+            i, j = owners[place]
+            groups[i][j : j + 1] = [groups[i][j].then(new[0], self.model.chat)] if problems[i].begun else new
+            awaited[i] -= 1
+            if not awaited[i]:
+                yield i, groups.pop(i)
+
+    def responses(self, problem: Problem, rollouts: list[Rollout]) -> list[Response]:
+        texts = [self.model.chat.decode(rollout.tokens) for rollout in rollouts]
+        return [
+            Response(each, text, self.checker.grade(text, problem.row))
+            for each, text in zip(rollouts, texts, strict=True)
+        ]
 
     def sample(
         self, problems: list[Problem], n: int, temperature: float, top_p: float = 1.0
     ) -> Iterator[tuple[int, list[Response]]]:
-        """Yields (a problem's index, its n responses) for this rank's share of the problems."""
-        mine = range(RANK, len(problems), WORLD)
-        requests = [self.request(problems[i]) for i in mine]
-        for place, rollouts in self.engine.generate(requests, n, temperature, top_p):
-            responses = []
-            for rollout in rollouts:
-                text = self.model.chat.decode(rollout.tokens)
-                responses.append(Response(rollout, text, self.checker.grade(text, problems[mine[place]].row)))
-            yield mine[place], responses
+        """Yields (a problem's index, its n whole responses) for this rank's share of the problems."""
+        return ((i, self.responses(problems[i], each)) for i, each in self.generate(problems, n, temperature, top_p))
 
-    def round(self, weights: Weights, problems: list[Problem], n: int, temperature: float, log: Log) -> list[Graded]:
-        """Syncs, samples and grades. Every rank returns every rank's rollouts."""
+    def round(
+        self, policy: Policy, problems: list[Problem], n: int, temperature: float, K: int, log: Log
+    ) -> list[Graded]:
+        """Syncs, samples, and grades the groups that are whole. Every rank returns every problem's."""
         with log.timing("sync"):
-            self.sync(weights)
+            self.sync(full_weights(policy, self.model.config.dtype))
         with log.timing("sample"):
-            mine = [(i, each) for i, responses in self.sample(problems, n, temperature) for each in responses]
+            mine, passes = [], self.engine.passes
+            for i, rollouts in self.generate(problems, n, temperature, K=K):
+                is_whole = all(self.is_done(problems[i], rollout) for rollout in rollouts)
+                mine.append((i, rollouts, self.responses(problems[i], rollouts) if is_whole else []))
             self.engine.sleep()
         with log.timing("grade"):  # what is left of it: the checker worked while the engine sampled
-            checked = [(i, each.rollout, each.text, each.r.result()) for i, each in mine]
+            checked = [(i, rollouts, [(x.text, x.r.result()) for x in whole]) for i, rollouts, whole in mine]
         with log.timing("wait"):
-            checked = gather_lists(checked)
+            checked = sorted(gather_lists(checked), key=itemgetter(0))
+            passes = max(gather(self.engine.passes - passes))
 
-        reward = REWARDS[self.reward]
+        reward, chat = REWARDS[self.reward], self.model.chat
         graded = []
-        for i, rollout, text, result in checked:
-            r = reward.earned(result)
-            R = reward.total(r, text, problems[i].row.type)
-            graded.append(Graded(i, rollout, r, R))
-            entropy = -fmean(rollout.logps)  # Eq. 19, estimated from the sampled tokens
-            earned = dict(reward=R, core_reward=r, auxiliary_reward=R - r, correct=r == reward.core_high)
-            log.rollout(**earned, entropy=entropy, **self.model.chat.shape(rollout.tokens, text, reward.reads_boxes))
-        log.round(len(problems), killed=sum(result is None for *_, result in checked))
+        for i, rollouts, results in checked:
+            graded.append(group := Graded(rollouts, [], []))
+            for rollout, (text, result) in zip(rollouts, results, strict=False):
+                group.core.append(r := reward.earned(result))
+                group.rewards.append(R := reward.total(r, text, problems[i].row.type))
+                entropy = -fmean(rollout.logps)  # Eq. 19, estimated from the sampled tokens
+                earned = dict(reward=R, core_reward=r, auxiliary_reward=R - r, correct=r == reward.core_high)
+                log.rollout(
+                    result is None, **earned, entropy=entropy, **chat.shape(rollout.tokens, text, reward.reads_boxes)
+                )
+        lengths = [len(rollout.tokens) for group in graded for rollout in group.rollouts]
+        tokens = sum(lengths) - sum(len(rollout.tokens) for problem in problems for rollout in problem.begun)
+        log.round(prompts=sum(bool(group.core) for group in graded), tokens_generated=tokens, decode_passes=passes)
+        if not K and (K := helpful_slice(lengths)):
+            log.advise(
+                f"Most of a round's decode passes went on a few long rollouts. A run with --slice {K} would save them."
+            )
         return graded
+
+
+def helpful_slice(lengths: list[int]) -> int:
+    """0 unless a long round spent half of its passes on a fifth of its rollouts. A lower K would prefill too much."""
+    longest, usual = max(lengths), sorted(lengths)[len(lengths) * 4 // 5]
+    K = 2 ** math.ceil(math.log2(max(usual, longest / 4)))
+    return K if longest >= max(512, 2 * K) else 0
+
+
+def engine_gap(
+    policy: Policy, problems: list[Problem], graded: list[Graded], temperature: float, budget: int, replaces: bool
+) -> float:
+    """The mean gap between the engine's log-probs and the trainer's, on the new tokens of a rollout from each rank.
+
+    With `replaces`, the trainer's take the place of the engine's, wherever they may become Eq. 14's denominator.
+    """
+    chosen = []  # (a prompt, a rollout, how many of its tokens are from earlier rounds)
+    for i, (problem, (rollouts, _, rewards)) in enumerate(zip(problems, graded, strict=True)):
+        stale = [len(rollout.tokens) for rollout in problem.begun] or [0] * len(rollouts)
+        fresh = [
+            (problem.prompt, each, old) for each, old in zip(rollouts, stale, strict=True) if len(each.tokens) > old
+        ]
+        if replaces and len(set(rewards)) != 1:  # equal rewards give no advantage
+            chosen += fresh
+        elif i >= len(problems) - WORLD:
+            chosen.append(max(fresh, key=lambda each: len(each[1].tokens)))
+    sequences = [Sequence(prompt + each.tokens[:old], each.tokens[old:], temperature) for prompt, each, old in chosen]
+    gaps: list[float] = []
+    for (_, rollout, old), logps in zip(chosen, rescore(policy, sequences, budget), strict=True):
+        gaps += (abs(ours - theirs) for ours, theirs in zip(logps, rollout.logps[old:], strict=True))
+        if replaces:
+            rollout.logps[old:] = logps
+    return fmean(gaps)

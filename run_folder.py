@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 FORMAT = 2  # of config.json, inputs/ and checkpoint/
-ADDED = dict(system_prompt=None, warmup_steps=0, lr_decay="none", weight_decay=0.0, kl=0.0)  # since format 1
+# The settings that an earlier release's config.json may lack, as it ran.
+ADDED = dict(system_prompt=None, warmup_steps=0, lr_decay="none", weight_decay=0.0, kl=0.0, lora_rank=0, slice=0)
 UNSAVED = "unsaved"  # in checkpoint/ until the first save is whole: it tells a kill from a loss
 
 # ---- Flags -----------------------------------------------------------------------------------------------

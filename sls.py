@@ -41,22 +41,23 @@ import data
 import eval as evaluation
 import rollout
 from rewards import REWARDS, exact, normalised_core, start_checker
-from rollout import Problem, Sampler
+from rollout import Problem, Sampler, engine_gap
 from run_folder import RunFolder, claim_run, parse_flags, run_command
 from support.benchmarks import Benchmark, count_trained_on, questions
 from support.checkpoint import Checkpoint
 from support.console import WORLD, say
+from support.engine import Rollout
 from support.files import Json, source_hash
-from support.flags import Shared, completed
-from support.inputs import Inputs, announce, model_folder, row_files
+from support.flags import FullRate, Shared, completed
+from support.inputs import Inputs, announce, model_folder, row_files, start_model
 from support.kl import add_reference, divergence
 from support.log import Log
 from support.model import Model, Reader, fill, full_weights, model_reader
 from support.ranks import CUDA, DEVICE, barrier, from_rank_0, on_device, require_usable_gpus, start_ranks, whole
-from support.rows import Row
 from support.saves import Saves
 from support.schedule import rate_factor
-from support.scoring import FILLER, Policy, Sequence, micro_batches, rescore, score
+from support.scoring import FILLER, Policy, Sequence, micro_batches, score
+from support.stock import tensors
 from support.workers import Checker
 
 # ---- Settings: every field is a flag, as are those of Shared ---------------------------------------------
@@ -86,7 +87,9 @@ class Settings(Shared):
     rope_theta: float = 0  # 0 is the model's own, and 40,000 for Qwen2.5-Math
     batch_size: int = 32  # prompts per step, over all ranks
     rollout_batch: int = 0  # prompts per round of sampling, over all ranks; 0 is twice the batch size
-    lr: float = 5e-6  # AdamW's. The paper has none of the next four
+    slice: int = 0  # a rollout gets at most this many tokens a round, and goes on in the next; 0 for whole rounds
+    lr: float = FullRate(5e-6)  # AdamW's, and ten times this under LoRA. The paper has none of the next five
+    lora_rank: int = 0  # train adapters of this rank on frozen weights; 0 trains every weight
     warmup_steps: int = 0  # over which the learning rate rises from 0
     lr_decay: Literal["none", "linear", "cosine"] = "none"  # to a tenth, over the first launch's --steps or prompts
     weight_decay: float = 0.0  # of the matrices
@@ -166,6 +169,7 @@ class State:
     prompts: int = 0  # sampled so far
     demonstrations: int = 0  # trained on so far
     closed_at: list[int] = field(default_factory=list)  # [step, prompts] when the run last ended
+    unfinished: list[Group] = field(default_factory=list)  # under --slice, waiting for the next round
     queue: list[Group] = field(default_factory=list)  # waiting for a step
     filtered: list[Group] = field(default_factory=list)  # dropped, and not yet logged
     buffer: list[Group] = field(default_factory=list)  # for a method to keep groups in; SLS keeps none
@@ -297,30 +301,30 @@ def sls(groups: list[Group], state: State, cfg: Settings, last: bool) -> Steps:
 
 def shard(model: Model, read: Reader, cfg: Settings) -> Policy:
     """The policy, with fp32 parameters split by rows over the ranks: updates of 5e-6 would vanish in bf16."""
-    policy = Policy(model.config)
+    policy = Policy(model.config, cfg.lora_rank)
     dtype = model.config.dtype
     if WORLD > 1 or dtype != torch.float32:  # with nothing to split or to cast, FSDP would only make copies
         mesh = init_device_mesh(DEVICE.type, (WORLD,))
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (*policy.model.layers, policy):  # the root takes the embeddings and the head, tied or not
+        for module in (*policy.blocks, policy):  # the root takes the embeddings and the head, tied or not
             fully_shard(module, mesh=mesh, mp_policy=precision)
-    policy.to_empty(device=DEVICE).reset_rope()
-    policy.limit_activations(cfg.activation_gb, dtype)
-    fill(policy.named_parameters(), read)
+    policy.allocate()
+    policy.plan_memory(cfg.activation_gb, dtype)
+    fill(tensors(policy).items(), read)
     return policy
 
 
 def adamw(policy: Policy, cfg: Settings) -> Optimizer:
     """update() sets its learning rate. Any other optimizer may take its place, and is saved as well."""
     matrices: Json = {"params": [p for p in policy.parameters() if p.dim() > 1], "weight_decay": cfg.weight_decay}
-    others = {"params": [p for p in policy.parameters() if p.dim() == 1]}
+    others = {"params": [p for p in policy.parameters() if p.dim() <= 1]}
     return torch.optim.AdamW([matrices, others], weight_decay=0.0, fused=True)
 
 
 def backward(policy: Policy, terms: list[Term], budget: int) -> dict[str, float]:
     """Adds the gradient of the sum of the terms. How they are split over ranks and micro-batches cannot change it."""
     sums = {name: torch.zeros((), device=DEVICE) for name in ("sft", "rl", "clipped")}
-    for indices in micro_batches([term.sequences for term in terms], budget):
+    for indices in policy.accumulating(micro_batches([term.sequences for term in terms], budget, policy.traits.fast)):
         mine = [terms[i] for i in indices] or [Term("sft", [FILLER], lambda logp: 0 * logp.sum())]
         logps = iter(score(policy, [sequence for term in mine for sequence in term.sequences]))
         losses = []
@@ -346,7 +350,9 @@ def update(policy: Policy, optimizer: Optimizer, terms: list[Term], state: State
         sys.exit(f"Step {state.step + 1}'s loss or gradient is not finite. Try a lower --lr, with another --out.")
     if state.step == state.optimizer_from:
         optimizer.state.clear()
-    used = (state.prompts - len(state.queue) - cfg.batch_size) / (state.planned_epochs * state.epoch_size)
+    used = (state.prompts - len(state.unfinished + state.queue) - cfg.batch_size) / (
+        state.planned_epochs * state.epoch_size
+    )
     done = max(used, state.step / (state.planned_steps or math.inf))
     metrics["lr"] = state.lr * rate_factor(state.step - state.optimizer_from, cfg.warmup_steps, cfg.lr_decay, done)
     for parameters in optimizer.param_groups:
@@ -362,51 +368,42 @@ def update(policy: Policy, optimizer: Optimizer, terms: list[Term], state: State
 
 
 def sample_round(
-    policy: Policy, sampler: Sampler, rows: list[Row], state: State, cfg: Settings, log: Log
+    policy: Policy, sampler: Sampler, rows: data.TrainingSet, state: State, cfg: Settings, log: Log
 ) -> list[Group]:
-    """Each rank samples and grades its share of the rows. Every rank returns all the groups."""
-    config, chat = sampler.model
+    """Each rank samples and grades its share of the next rows. Every rank returns all the groups that are whole."""
+    chat, reward = sampler.model.chat, REWARDS[cfg.reward]
+    new = rows.round(state.prompts, cfg.rollout_batch) if state.prompts < cfg.epochs * len(rows) else []
     groups = [
         Group(row.id, position, state.step, chat.prompt_ids(row.problem, row.history), chat.demo_ids(row.solution))
-        for position, row in enumerate(rows, state.prompts)
+        for position, row in enumerate(new, state.prompts)
     ]
-    state.prompts += len(rows)
-    if not state.G:
+    state.prompts += len(new)
+    if new and not state.G:
         return groups
 
-    reward = REWARDS[cfg.reward]
-    problems = [Problem(g.prompt, row, seed=str(g.position)) for g, row in zip(groups, rows, strict=True)]
-    for i, sampled, r, R in sampler.round(full_weights(policy, config.dtype), problems, state.G, cfg.temperature, log):
-        groups[i].responses.append(sampled.tokens)
-        groups[i].logps.append(sampled.logps)
-        groups[i].core.append(r)
-        groups[i].rewards.append(R)
-    for group, row in zip(groups, rows, strict=True):
+    groups = state.unfinished + groups
+    problems = [
+        Problem(g.prompt, rows[g.position], str(g.position), (*map(Rollout, g.responses, g.logps),)) for g in groups
+    ]
+    graded = sampler.round(policy, problems, state.G, cfg.temperature, cfg.slice, log)
+    with log.timing(
+        "check"
+    ):  # the sequence ratio's clip is narrower than this gap, so it takes the trainer's log-probs
+        gap = engine_gap(policy, problems, graded, cfg.temperature, cfg.token_budget, replaces=cfg.ratio == "sequence")
+        log.latest["logprob_gap"] = sampler.checked_gap(gap)
+    ready, state.unfinished = [], []
+    for group, problem, (rollouts, core, rewards) in zip(groups, problems, graded, strict=True):
+        group.responses, group.logps = [each.tokens for each in rollouts], [each.logps for each in rollouts]
+        group.core, group.rewards, row = core, rewards, problem.row
+        if not group.core:
+            state.unfinished.append(group)
+            continue
         group.M, group.D = mastery(group.core, cfg), dispersion(group.rewards)  # Eq. 1
         group.demo_reward = exact(reward.core_high + reward.auxiliary(row.solution, row.type)) if row.solution else None
-    with log.timing("check"):
-        log.latest["logprob_gap"] = sampler.checked_gap(engine_gap(policy, groups, cfg))
-    for group, row in zip(groups[:2], rows, strict=False):
-        log.example(vars(group), row.problem, row.answer, list(map(chat.decode, group.responses)))
-    return groups
-
-
-def engine_gap(policy: Policy, groups: list[Group], cfg: Settings) -> float:
-    """The mean gap between the engine's log-probs and the trainer's, on a fresh rollout from each rank.
-
-    The sequence ratio's clip is narrower than that gap, so under it the trainer's log-probs replace the engine's.
-    """
-    chosen = [(g, g.responses.index(max(g.responses, key=len))) for g in groups[:WORLD]]
-    if cfg.ratio == "sequence":
-        trained = [(g, j) for g in groups if g.D for j in range(len(g.responses))]
-        chosen = [(g, j) for g, j in chosen if not g.D] + trained
-    sequences = [Sequence(group.prompt, group.responses[j], cfg.temperature) for group, j in chosen]
-    gaps: list[float] = []
-    for (group, j), logps in zip(chosen, rescore(policy, sequences, cfg.token_budget), strict=True):
-        gaps += (abs(ours - theirs) for ours, theirs in zip(logps, group.logps[j], strict=True))
-        if cfg.ratio == "sequence":
-            group.logps[j] = logps  # Eq. 14's denominator
-    return fmean(gaps)
+        ready.append(group)
+        if len(ready) <= 2:
+            log.example(vars(group), row.problem, row.answer, list(map(chat.decode, group.responses)))
+    return ready
 
 
 # ---- The loop --------------------------------------------------------------------------------------------
@@ -423,9 +420,9 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
         model, cfg = rollout.open_model(model_folder(out), cfg.reward, cfg)
         rows = data.TrainingSet(row_files(out, len(cfg.data)), cfg.mix, cfg.seed)
         checkpoint = Checkpoint(out / "checkpoint")
-        start = partial(model_reader, model_folder(out) if cfg.kl else cfg.model, model.config, cfg.seed)
-        policy = shard(model, checkpoint.reader() if checkpoint.saved else start(), cfg)
-        reference = shard(model, start(), cfg).requires_grad_(False) if cfg.kl else None
+        start = partial(model_reader, start_model(vars(cfg)), model.config, cfg.seed)
+        policy = shard(model, checkpoint.weights(start), cfg)
+        reference = shard(model, start(), cfg).requires_grad_(False) if cfg.kl and not cfg.lora_rank else policy
         optimizer = adamw(policy, cfg)
         weights = partial(full_weights, policy, model.config.dtype)
         sampler = Sampler(model, checker, cfg, cfg.reward, chain(rows, *(bench.rows for bench in benchmarks)))
@@ -436,6 +433,9 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
         total = cfg.epochs * len(rows)
         watching = bool(benchmarks and cfg.eval_every)
 
+        def all_sampled() -> bool:
+            return state.prompts >= total and not state.unfinished
+
         def evaluate() -> Json:
             with log.timing("eval"):
                 return evaluation.quick(sampler, weights(), benchmarks, cfg.eval_problems)
@@ -443,17 +443,17 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
         if watching and not state.step:
             log.baseline(evaluate())
         log.start(vars(state), total)
-        steps: Steps | None = method([], state, cfg, state.prompts >= total)  # a resumed run's queue comes first
-        while state.step < (cfg.steps or math.inf) and (steps or state.prompts < total):
+        steps: Steps | None = method([], state, cfg, all_sampled())  # a resumed run's queue comes first
+        while state.step < (cfg.steps or math.inf) and (steps or not all_sampled()):
             if state.prompts and saves.are_due(state.step):
                 saves.save(vars(state), log)
             if steps is None:
-                groups = sample_round(policy, sampler, rows.round(state.prompts, cfg.rollout_batch), state, cfg, log)
-                if reference and state.G:
+                groups = sample_round(policy, sampler, rows, state, cfg, log)
+                if cfg.kl and any(group.core for group in groups):
                     log.latest["kl"] = add_reference(
                         reference, list(map(vars, groups)), cfg.temperature, cfg.token_budget
                     )
-                steps = method(groups, state, cfg, state.prompts >= total)
+                steps = method(groups, state, cfg, all_sampled())
             step = next(steps, None)
             log.filtered(list(map(vars, state.filtered)))
             state.filtered.clear()
@@ -479,7 +479,7 @@ def train(cfg: Cfg, method: Method[Cfg] = sls, needs_demos: bool = False, free: 
         version = f"{config['run_id']} step {state.step}"
         scores = evaluation.evaluate(sampler, weights(), version, benchmarks, out / "benchmarks")
         barrier()  # no rank leaves while another still needs it
-    log.sum_up(state.step, data_is_left=state.prompts < total or bool(state.queue))
+    log.sum_up(state.step, data_is_left=not all_sampled() or bool(state.queue))
     return scores
 
 
@@ -494,7 +494,7 @@ def set_up(
     inputs = Inputs(folder.path, folder.old)
     model, cfg = rollout.open_model(inputs.model(cfg.model), cfg.reward, cfg)
     folder.compare(vars(cfg), free, source)
-    announce(vars(cfg))
+    announce(model, vars(cfg))
     benchmarks = evaluation.load_benchmarks(cfg.bench, cfg, model.chat, cfg.reward, inputs)
     recipe = data.Recipe(cfg.reward, cfg.context, cfg.max_new_tokens, cfg.paper_filters)
     prepared = inputs.prepared(cfg.data, model.chat, lambda name: data.cached(name, cfg, recipe, model.chat, checker))
@@ -506,7 +506,7 @@ def set_up(
     inputs.summarise(cfg.data, list(map(len, rows.sources)), [(b.name, len(b.rows), b.trained_on) for b in benchmarks])
     if needs_demos and not any(row.solution for row in rows):
         sys.exit("No row has a usable demonstration. See --solution_column, or train by RL alone: sls.py --alpha 1.")
-    start = inputs.finish(model, vars(cfg), start_is_needed=not (folder.was_saved or cfg.kl))
+    start = inputs.finish(model, vars(cfg), folder.was_saved)
     return folder.begin(vars(cfg) | {"source_hash": source, "model_hash": start}), benchmarks
 
 

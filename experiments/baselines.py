@@ -270,7 +270,8 @@ def main(argv: list[str] | None = None) -> None:
     if ignored := sorted(ignored_flags(cfg.method) & flags.keys()):
         sys.exit(f"--method {cfg.method} has no use for --{ignored[0]}. Leave it out.")
     baseline = BASELINES[cfg.method]
-    scale = sls.PRESETS[cfg.preset].get("lr", Settings.lr) / Settings.lr  # the demo's tiny model needs larger rates
+    usual = sls.configure({"preset": cfg.preset, "lora_rank": cfg.lora_rank}, Settings).lr
+    scale = usual / Settings.lr  # LoRA and the demo's tiny model need larger rates
     cfg.lr = flags.get("lr", float(f"{baseline.lr * scale:.3g}"))
     cfg.sft_lr = cfg.sft_lr or float(f"{BASELINES['sft'].lr * scale:.3g}")
     cfg.epochs = flags.get("epochs", baseline.epochs or cfg.epochs)

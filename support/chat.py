@@ -20,6 +20,7 @@ PLAIN_TEMPLATE = (  # for a tokenizer that has none
     "{% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}"
 )
 PLAIN_TURNS = ["\nUser:", "\n\nAssistant:"]  # under it, a model ends its turn by starting another
+STOP_TOKENS = 16  # that one of those texts can span
 TODAY = datetime(2024, 7, 26)  # for templates that tell the date: a run must have the same prompts tomorrow
 PROBE = "So x = 2, and\n\ny + 1 is 3."
 
@@ -109,7 +110,9 @@ class Chat:
     def has_ended(self, response: list[int]) -> bool:
         if response[-1] in self.stop_ids:
             return True
-        return bool(self.stop_texts) and any(map(self.tokenizer.decode(response[-16:]).__contains__, self.stop_texts))
+        return bool(self.stop_texts) and any(
+            map(self.tokenizer.decode(response[-STOP_TOKENS:]).__contains__, self.stop_texts)
+        )
 
     def decode(self, response: list[int]) -> str:
         """The assistant's whole turn, which is what earns a reward."""

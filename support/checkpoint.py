@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from run_folder import FORMAT, UNSAVED
-from support import version1
+from support import lora, version1
 from support.console import RANK, WORLD, say
 from support.files import Json, damaged, read_sealed, seal, write_sealed
 from support.model import Reader, fill, read_slice, write_tensors
 from support.ranks import barrier, from_rank_0, gather_lists, own_rows, whole
+from support.stock import tensors
 
 
 class Checkpoint:
@@ -58,24 +59,34 @@ class Checkpoint:
         state = self.saved["state"]
         if self.saved["format_version"] == 1:
             state = version1.state(state, epoch_size)
-        return state | {name: [group(**each) for each in state[name]] for name in ("queue", "filtered", "buffer")}
+        lists = state.keys() & {"queue", "filtered", "buffer", "unfinished"}
+        return state | {name: [group(**each) for each in state[name]] for name in lists}
+
+    def weights(self, start: Callable[[], Reader]) -> Reader:
+        """The start model's until the first save, and under LoRA for all but the adapters."""
+        if not self.saved:
+            return start()
+        if "adapter" not in self.saved:
+            return self.reader()
+        saved, frozen = self.reader(), start()
+        return lambda name, *rows: (saved if lora.is_adapter(name) else frozen)(name, *rows)
 
     def reader(self, kind: str = "weights") -> Reader:
-        tensors = self.folder / self.saved["folder"]
-        return partial(read_slice, [tensors / f"{kind}-{rank}.safetensors" for rank in range(self.saved["ranks"])])
+        folder = self.folder / self.saved["folder"]
+        return partial(read_slice, [folder / f"{kind}-{rank}.safetensors" for rank in range(self.saved["ranks"])])
 
     def save(self, policy: nn.Module, optimizer: Optimizer, step: int, more: Json) -> None:
         """Nothing older is deleted until this save is whole."""
         folder = self.folder / from_rank_0(lambda: f"step-{step}-{time.time_ns():x}")
         folder.mkdir(parents=True, exist_ok=True)
         described, by_rows, others = take_apart(policy, optimizer)
-        files = {f"{kind}-{RANK}.safetensors": tensors for kind, tensors in by_rows.items()}
+        files = {f"{kind}-{RANK}.safetensors": rows for kind, rows in by_rows.items()}
         if RANK == 0:
             files["others.safetensors"] = others
         with ThreadPoolExecutor(2) as pool:  # one file goes to the disk while the next is written
             sealing = []
-            for name, tensors in files.items():
-                write_tensors(folder / name, tensors)
+            for name, content in files.items():
+                write_tensors(folder / name, content)
                 sealing.append(pool.submit(seal, folder, [name]))
         hashes = dict(gather_lists([pair for each in sealing for pair in each.result().items()]))
         self.saved = dict(format_version=FORMAT, folder=folder.name, ranks=WORLD, files=hashes, optimizer=described)
@@ -140,11 +151,15 @@ def take_apart(policy: nn.Module, optimizer: Optimizer) -> tuple[Json, dict[str,
         return {"whole": key}
 
     state: dict[str, Json] = defaultdict(dict)
-    for name, p in policy.named_parameters():
-        by_rows["weights"][name] = own_rows(p.detach())
+    is_adapted = bool(lora.adapters(policy))
+    for name, p in tensors(policy).items():
+        if is_adapted and not lora.is_adapter(name):  # inputs/model has it
+            continue
+        if isinstance(p, nn.Parameter) or RANK == 0:  # a buffer is not split
+            by_rows["weights"][name] = torch.atleast_1d(own_rows(p.detach()))
         for kind, value in optimizer.state.get(p, {}).items():  # a frozen parameter has none
             if isinstance(value, Tensor) and value.shape == p.shape:
-                by_rows[kind][name] = own_rows(value)
+                by_rows[kind][name] = torch.atleast_1d(own_rows(value))
                 value = {"by_rows": kind}
             state[name][kind] = value
     groups = [  # some optimizers count in these. What has not changed is left to the source

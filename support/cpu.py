@@ -30,13 +30,15 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 class Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         return product(x, weight)
 
     @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors  # [1, T, in], [out, in]
-        return product(grad, weight.T), product(grad[0].T, x[0].T)
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors  # [..., in], [out, in]
+        if not ctx.needs_input_grad[1]:
+            return product(grad, weight.T), None
+        return product(grad, weight.T), product(grad.flatten(0, -2).T, x.flatten(0, -2).T)
 
 
 def linear(module: nn.Linear, x: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
-from transformers import PreTrainedConfig
+
+from support.chat import STOP_TOKENS, Chat
 
 Weights = Iterable[tuple[str, Tensor]]  # whole tensors in the compute dtype, one at a time
 
@@ -14,6 +15,10 @@ class Request(NamedTuple):
     prompt: list[int]
     seed: int
     max_new_tokens: int
+    drawn: int = 0  # for a rollout that goes on: how many of the prompt's last tokens it has sampled itself
+
+    def rollouts(self, n: int) -> int:
+        return 1 if self.drawn else n
 
 
 @dataclass
@@ -21,10 +26,12 @@ class Rollout:
     tokens: list[int] = field(default_factory=list)  # with the end token, unless cut off
     logps: list[float] = field(default_factory=list)  # as the engine sampled them
 
+    def then(self, more: "Rollout", chat: Chat) -> "Rollout":
+        """The two as one. No engine sees a stop text that lies across the seam, so this looks for it."""
+        tokens, seam = self.tokens + more.tokens, len(self.tokens)
+        ends = (end for end in range(seam + 1, min(len(tokens), seam + STOP_TOKENS)) if chat.has_ended(tokens[:end]))
+        end = next(ends, len(tokens))
+        return Rollout(tokens[:end], (self.logps + more.logps)[:end])
+
 
 Sampled = Iterator[tuple[int, list[Rollout]]]  # a request's index and its rollouts, as each request finishes
-
-
-def cache_bytes_per_token(config: PreTrainedConfig) -> int:
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return 2 * config.num_hidden_layers * config.num_key_value_heads * head_size * config.dtype.itemsize

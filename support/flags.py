@@ -12,6 +12,7 @@ from support.files import Json
 from support.layouts import Columns
 from support.ranks import CUDA, require_usable_gpus
 
+LORA_RATE = 10
 VLLM = "`pip install 'vllm==0.36.*'`"
 
 
@@ -28,6 +29,10 @@ class Shared(Columns):
     top_p: float = 1.0  # in evaluation, sample from the likeliest tokens that add up to this
     engine: Literal["auto", "vllm", "torch"] = "auto"  # auto: vLLM on a GPU where it is installed
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # for compute; auto: bfloat16 on a GPU
+
+
+class FullRate(float):
+    """A default learning rate, which --lora_rank multiplies by LORA_RATE. One that the user gives is a plain float."""
 
 
 Flags = TypeVar("Flags", bound=Shared)
@@ -60,6 +65,8 @@ def completed(settings: Flags, alpha_rules: tuple[str, ...]) -> Flags:
     if cfg["preset"] != "demo":
         require_usable_gpus()
     cfg["out"] = cfg["out"] or f"runs/{cfg['preset']}"
+    if isinstance(cfg["lr"], FullRate):
+        cfg["lr"] = float(f"{cfg['lr'] * (LORA_RATE if cfg['lora_rank'] else 1):.3g}")
     cfg["rollout_batch"] = cfg["rollout_batch"] or 2 * cfg["batch_size"]
     cfg["token_budget"] = cfg["token_budget"] or (8192 if CUDA else 512 if WORLD == 1 else 1024)
     cfg |= {name: str(cfg[name]) for name in ("model", "out", "reward", "alpha")}  # a script may give paths or numbers

@@ -15,14 +15,24 @@ from support.chat import Chat
 from support.console import WORLD, say
 from support.files import Json, damaged, digest, json_lines, read_sealed, replacing, seal, write, write_sealed
 from support.model import Model, copy_weights, model_hash, save_description
+from support.paths import traits
 from support.ranks import DEVICE
 from support.rows import Row
 from support.sources import local_files
 
 
 def model_folder(run: Path) -> str:
-    """The config and the tokenizer, and under --kl the start model's weights."""
+    """The config and the tokenizer, and under --kl or --lora_rank the start model's weights."""
     return str(run / "inputs" / "model")
+
+
+def keeps_start(settings: Json) -> bool:
+    """As the reference, or as the frozen weights."""
+    return bool(settings["kl"] or settings["lora_rank"])
+
+
+def start_model(settings: Json) -> str:
+    return model_folder(Path(settings["out"])) if keeps_start(settings) else settings["model"]
 
 
 def row_files(run: Path, sources: int) -> list[Path]:
@@ -35,9 +45,17 @@ def content(source: str, split: str) -> str | None:
     return digest(files) if files else None
 
 
-def announce(cfg: Json) -> None:
+def describe_model(name: str, model: Model, cfg: Json) -> str:
+    rope = f", RoPE theta {cfg['rope_theta']:,.0f}" * bool(cfg["rope_theta"])
+    return f"Model   {name}: context {cfg['context']:,}{rope}, {cfg['dtype']}, {traits(model.config)}"
+
+
+def announce(model: Model, cfg: Json) -> None:
     """The start-up summary's first lines. Inputs.summarise prints the rest."""
-    say("Model   {model}: context {context:,}, RoPE theta {rope_theta:,.0f}, {dtype}".format(**cfg))
+    say(describe_model(cfg["model"], model, cfg))
+    if cfg["lora_rank"]:
+        adapted = len(traits(model.config).projections)
+        say(f"LoRA    rank {cfg['lora_rank']} on {adapted} projections. All else is frozen, as are a mixture's experts")
     say("Run     {out}: {0} x {1}, {engine} engine, {reward} reward, lr {lr:g}".format(WORLD, DEVICE.type, **cfg))
     say("Steps   {batch_size} prompts x {group_size} rollouts of up to {max_new_tokens:,} tokens".format(**cfg))
 
@@ -136,12 +154,12 @@ class Inputs:
         self.record["benchmarks"].append({"name": source, "content": found, "file": name})
         return rows
 
-    def finish(self, model: Model, settings: Json, start_is_needed: bool) -> str | None:
+    def finish(self, model: Model, settings: Json, was_saved: bool) -> str | None:
         """Returns the start model's hash."""
-        start = self.start_hash(settings["model"], start_is_needed)
+        start = self.start_hash(settings["model"], needed=not (was_saved or keeps_start(settings)))
         if not self.are_kept:
             save_description(self.folder / "model", model)
-            if settings["kl"]:  # the reference
+            if keeps_start(settings):
                 copy_weights(settings["model"], self.folder / "model", model.config, settings["seed"])
             self.record["files"] |= seal(self.folder, [f"model/{name}" for name in os.listdir(self.folder / "model")])
         write_sealed(self.folder / "inputs.json", self.record)

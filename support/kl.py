@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from support import lora
 from support.files import Json
 from support.ranks import on_device
 from support.scoring import Policy, Sequence, rescore
@@ -19,7 +20,9 @@ def add_reference(reference: Policy, groups: list[Json], temperature: float, bud
     rollouts = [(group, j) for group in groups for j in range(len(group["responses"]))]
     sequences = [Sequence(group["prompt"], group["responses"][j], temperature) for group, j in rollouts]
     estimates = []
-    for (group, j), at_start in zip(rollouts, rescore(reference, sequences, budget), strict=True):
+    with lora.switched_off(reference):  # under LoRA, the policy is its own reference
+        scored = rescore(reference, sequences, budget)
+    for (group, j), at_start in zip(rollouts, scored, strict=True):
         group["reference"].append(at_start)
         estimates.append(divergence(on_device(group["logps"][j], torch.float32), at_start))
     return torch.stack(estimates).mean().item()

@@ -56,6 +56,7 @@ class Log:
         self.rollouts: list[dict[str, float]] = []  # likewise
         self.before: Json = {}  # the evaluation before the first step, which goes into that step's line
         self.had_gradient: bool = saved.get("had_gradient", False)  # in any step of the run
+        self.advised: bool = saved.get("advised", False)
         self.warned: set[str] = set()
         self.wandb: Any = None
         self.bar: Any = None
@@ -93,7 +94,7 @@ class Log:
     def bookmark(self) -> Json:
         for name in () if RANK else LOGS:
             flush(self.folder / name)
-        return {"lines": self.lines, "latest": self.latest, "had_gradient": self.had_gradient}
+        return {"lines": self.lines, "latest": self.latest, "had_gradient": self.had_gradient, "advised": self.advised}
 
     def append(self, name: str, rows: list[Json]) -> None:
         self.lines[name] += len(rows)
@@ -115,13 +116,21 @@ class Log:
             + "".join(f", {x:.1%} {name}" for name, x in shares.items() if x is not None)
         )
 
-    def rollout(self, **values: float) -> None:
+    def rollout(self, killed: bool, **values: float) -> None:
+        self.sums["checks_killed"] += killed
         self.rollouts.append(values)
 
-    def round(self, prompts: int, killed: int) -> None:
-        self.sums["prompts"] += prompts
-        self.sums["checks_killed"] += killed
-        self.latest |= {name: fmean(rollout[name] for rollout in self.rollouts) for name in self.rollouts[0]}
+    def round(self, **counts: int) -> None:
+        for name, count in counts.items():
+            self.sums[name] += count
+        if self.rollouts:
+            self.latest |= {name: fmean(rollout[name] for rollout in self.rollouts) for name in self.rollouts[0]}
+
+    def advise(self, advice: str) -> None:
+        """Once in a run."""
+        if not self.advised:
+            say(advice)
+        self.advised = True
 
     def example(self, group: Json, problem: str, answer: str, responses: list[str]) -> None:
         line = {"id": group["id"], "sampled_at": group["sampled_at"], "problem": problem, "answer": answer}
@@ -173,8 +182,7 @@ class Log:
         self.had_gradient |= metrics["grad_norm"] > 0
         self.warn_of_no_gradient()
         line |= {"kl": None} | self.latest | metrics | self.before
-        line["tokens_generated"] = sum(rollout["length"] for rollout in self.rollouts)
-        line["checks_killed"] = self.sums["checks_killed"]
+        line |= {name: self.sums[name] for name in ("tokens_generated", "decode_passes", "checks_killed")}
         line |= {f"time_{phase}": self.sums[f"time_{phase}"] for phase in PHASES}
         line["time_wait"] = fmean(gather(line["time_wait"]))
         line["seconds"] = time.perf_counter() - self.clock

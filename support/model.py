@@ -1,13 +1,14 @@
 """Opening, loading and saving a model, as a plain Hugging Face folder."""
 
+import copy
 import json
 import math
 import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,19 +16,24 @@ from typing import NamedTuple
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from support import toy
+from support import lora, toy
 from support.chat import Chat
 from support.console import RANK, WORLD, or_exit
 from support.engine import Weights
 from support.files import Json, checksums, digest, flush, seal, write
+from support.positions import set_theta_and_context, theta_and_context
 from support.ranks import DEVICE, gather, own_rows, whole
-from support.scoring import Policy
+from support.stock import as_stored, build, quiet, tensors
 
+CAUSAL = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}  # by safetensors' names
 SHARD_BYTES = 2**29  # of a saved file, which is all that rank 0 holds while it saves
 Reader = Callable[[str, torch.Size, int, int], Tensor]  # from a tensor's name, its shape, start and stop to those rows
 
@@ -53,30 +59,36 @@ def describe(name: str, phrases: list[str]) -> tuple[PreTrainedConfig, PreTraine
     with or_exit(f"--model {name} {fault}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    rope = config.__dict__.get("rope_parameters") or {}
-    for unsupported, what in (  # what our attention and head would score wrongly
-        (config.model_type not in ("llama", "qwen2", "qwen3"), f"the {config.model_type} architecture"),
-        ("sliding_attention" in (getattr(config, "layer_types", None) or ()), "sliding-window attention"),
-        (rope.get("rope_type") in ("dynamic", "longrope"), "RoPE that changes with the length"),
-        (getattr(config, "quantization_config", None), "quantised weights"),
-        (tokenizer.eos_token_id is None, "a tokenizer with no end token"),
+    for unsupported, what in (
+        (config.is_encoder_decoder, f"is an encoder-decoder ({config.model_type})"),
+        (type(config) not in CAUSAL, f"is a {config.model_type} model, which transformers has no causal LM of"),
+        (any(getattr(each, "quantization_config", None) for each in (config, text(config))), "has quantised weights"),
+        (tokenizer.eos_token_id is None, "has a tokenizer with no end token"),
     ):
         if unsupported:
-            sys.exit(f"--model {name} has {what}, which is not supported. Use a Llama, Qwen2 or Qwen3 model.")
+            sys.exit(f"--model {name} {what}. Use a causal language model with an end token and unquantised weights.")
+    if CAUSAL[type(config)].config_class is type(text(config)):  # transformers leaves the vision tower out
+        config = text(config)
     try:
         ends = transformers.GenerationConfig.from_pretrained(name).eos_token_id
     except OSError:  # it has none
-        ends = config.eos_token_id
+        ends = getattr(text(config), "eos_token_id", None)
     return config, tokenizer, [ends] if isinstance(ends, int) else ends or []
+
+
+def text(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The config itself, unless the model also has a tower for images or sound."""
+    return config.get_text_config()
 
 
 def configured(config: PreTrainedConfig, chat: Chat, rope_theta: float, context: int, dtype: str) -> Model:
     """As it is run, and as it is saved."""
-    config.rope_parameters["rope_theta"] = rope_theta
-    config.max_position_embeddings = context
-    config.dtype = getattr(torch, dtype)
-    config.eos_token_id = chat.stop_ids
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    set_theta_and_context(config, rope_theta, context)
+    for each in (config, text(config)):
+        each.dtype = getattr(torch, dtype)
+        with suppress(StrictDataclassError):  # it takes only one. The generation config has them all
+            each.eos_token_id = chat.stop_ids
+    config.architectures = [CAUSAL[type(config)].__name__]
     return Model(config, chat)
 
 
@@ -130,37 +142,71 @@ def hash_files(weights: tuple[Path, ...], version: str) -> str:
 # ---- Loading ---------------------------------------------------------------------------------------------
 
 
+def finite(name: str, rows: Tensor) -> Tensor:
+    if rows.numel() and not all(map(math.isfinite, rows.aminmax())):
+        raise ValueError(f"{name} holds a value that is not finite.")
+    return rows
+
+
 def read_slice(files: list[Path], name: str, shape: torch.Size, start: int, stop: int) -> Tensor:
     """Rows start:stop of a tensor that lies in one of the files, or is split by rows over several, in order."""
     parts, offset = [], 0
     for path in files:
         with or_exit(f"{path} is damaged"), safe_open(path, "pt") as file:
             if name in file.keys() and (piece := file.get_slice(name)).get_shape()[1:] == list(shape[1:]):  # noqa: SIM118
-                parts.append(file.get_tensor(name)[max(0, start - offset) : max(0, stop - offset)])  # memory-mapped
+                rows = file.get_tensor(name)[max(0, start - offset) : max(0, stop - offset)]  # memory-mapped
+                parts.append(finite(name, rows))
                 offset += piece.get_shape()[0]
-                if parts[-1].numel() and not all(map(math.isfinite, parts[-1].aminmax())):
-                    raise ValueError(f"{name} holds a value that is not finite.")
     if offset != shape[0]:
         sys.exit(f"{files[0].parent} has no {name} of shape {list(shape)}.")
     return torch.cat(parts)
 
 
+def load_tensors(files: list[Path], config: PreTrainedConfig) -> dict[str, Tensor]:
+    """By transformers' own loading, which knows the files' names. What it need not convert stays memory-mapped."""
+    stored = set()
+    for path in files:
+        with or_exit(f"{path} is damaged"), safe_open(path, "pt") as file:
+            stored |= {DTYPES.get(file.get_slice(name).get_dtype()) for name in file.keys()} - {None}  # noqa: SIM118
+    folder, dtype = files[0].parent, stored.pop() if len(stored) == 1 else config.dtype
+    with or_exit(f"{folder} cannot be loaded"), quiet():
+        loaded, report = CAUSAL[type(config)].from_pretrained(
+            folder, config=copy.deepcopy(config), dtype=dtype, use_safetensors=True, ignore_mismatched_sizes=True,
+            generation_config=transformers.GenerationConfig(), output_loading_info=True,
+        )  # fmt: skip
+    found, wanted = tensors(loaded), tensors(build(config))
+    if lacking := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])} & wanted.keys()):
+        sys.exit(f"{folder} has no {lacking[0]} of shape {list(wanted[lacking[0]].shape)}.")
+    if untied := sorted(found.keys() - wanted.keys()):
+        sys.exit(f"{folder} has a {untied[0]} of its own, so set tie_word_embeddings to false in its config.json.")
+    return found
+
+
 def model_reader(name: str, config: PreTrainedConfig, seed: int, alone: bool = False) -> Reader:
-    """read_slice on a model's files, or on the built-in one's random weights. All ranks call this, or one `alone`."""
-    if name == "tiny":
-        torch.manual_seed(seed)
-        weights = transformers.AutoModelForCausalLM.from_config(type(config).from_dict(config.to_dict())).state_dict()
-        return lambda name, shape, start, stop: weights[name][start:stop]
+    """Of a model's files or the built-in one's random weights, with new adapters. All ranks call it, or one `alone`."""
     version = stored_version(name)
-    files = weight_files(name)
     ranks_agree = alone or not Path(name).is_dir() or len(set(gather(version))) == 1  # a download is per machine
 
-    def read(key: str, shape: torch.Size, start: int, stop: int) -> Tensor:
+    @contextmanager
+    def unchanged() -> Iterator[None]:
         try:
-            return read_slice(files, key, shape, start, stop)
+            yield
         finally:
             if not ranks_agree or stored_version(name) != version:  # a live run's model/: we would mix two saves
                 sys.exit(f"{name} was saved again while it was being read. Run this again.")
+
+    if name == "tiny":
+        torch.manual_seed(seed)
+        weights = tensors(transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)))
+    else:
+        with unchanged():
+            weights = load_tensors(weight_files(name), config)
+
+    def read(key: str, shape: torch.Size, start: int, stop: int) -> Tensor:
+        if lora.is_adapter(key):
+            return lora.initial(key, shape, seed)[start:stop]
+        with unchanged(), or_exit(f"{name} is damaged"):
+            return finite(key, torch.atleast_1d(weights[key].detach())[start:stop].clone())
 
     return read
 
@@ -169,21 +215,33 @@ def model_reader(name: str, config: PreTrainedConfig, seed: int, alone: bool = F
 def fill(shards: Iterable[tuple[str, Tensor]], read: Reader) -> None:
     """Reads this rank's rows of each sharded tensor, and no others."""
     for name, tensor in shards:
-        local = own_rows(tensor)
-        start = RANK * math.ceil(len(tensor) / WORLD)
-        local.copy_(read(name, tensor.shape, start, start + len(local)))
+        local = torch.atleast_1d(own_rows(tensor))
+        shape = tensor.shape or local.shape
+        start = RANK * math.ceil(shape[0] / WORLD) if isinstance(tensor, DTensor) else 0
+        local.copy_(read(name, shape, start, start + len(local)))
 
 
-def stored_weights(name: str, config: PreTrainedConfig, seed: int) -> Weights:
-    read = model_reader(name, config, seed)
-    shapes = [(key, p.shape) for key, p in Policy(config).named_parameters()]
-    return ((key, read(key, shape, 0, shape[0]).to(DEVICE, config.dtype)) for key, shape in shapes)
+def stored_weights(name: str, config: PreTrainedConfig, seed: int, alone: bool = False) -> Weights:
+    """For an engine or, by one rank `alone`, in the type that they are stored in."""
+    readers = [model_reader(name, config, seed, alone)]  # now, and not at the first weight
+
+    def weights() -> Weights:
+        read = readers.pop()  # so that its memory goes with the last weight
+        for key, wanted in tensors(build(config)).items():
+            tensor = read(key, wanted.shape, 0, sys.maxsize).view(wanted.shape)
+            dtype = config.dtype if isinstance(wanted, nn.Parameter) else wanted.dtype
+            yield key, tensor if alone else tensor.to(DEVICE, dtype)
+
+    return weights()
 
 
 def full_weights(policy: nn.Module, dtype: torch.dtype) -> Weights:
     """Gathers one tensor at a time, so that no rank holds the whole model. All ranks must run it to its end."""
-    for name, p in policy.named_parameters():
-        yield name, whole(p.detach().to(dtype))
+    adapters = {f"{name}.weight": adapter for name, adapter in lora.adapters(policy).items()}
+    for name, tensor in tensors(policy).items():
+        if not lora.is_adapter(name):
+            weight = whole(tensor.detach().to(dtype)) if isinstance(tensor, nn.Parameter) else tensor
+            yield name, adapters[name].merged(weight) if name in adapters else weight
 
 
 # ---- Saving ----------------------------------------------------------------------------------------------
@@ -195,7 +253,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 def save_description(folder: Path, model: Model) -> None:
     model.chat.tokenizer.save_pretrained(folder)
-    stops, context = model.config.eos_token_id, model.config.max_position_embeddings
+    stops, context = model.chat.stop_ids, theta_and_context(model.config)[1]
     transformers.GenerationConfig(eos_token_id=stops, pad_token_id=stops[0], max_length=context).save_pretrained(folder)
     model.config.save_pretrained(folder)
 
@@ -221,8 +279,7 @@ def save_shards(folder: Path, weights: Weights) -> None:
 
 def copy_weights(name: str, folder: Path, config: PreTrainedConfig, seed: int) -> None:
     """For one rank alone. They keep the type that they are stored in."""
-    read = model_reader(name, config, seed, alone=True)
-    save_shards(folder, ((key, read(key, p.shape, 0, len(p))) for key, p in Policy(config).named_parameters()))
+    save_shards(folder, as_stored(build(config), stored_weights(name, config, seed, alone=True)))
 
 
 def save_model(folder: Path, model: Model, weights: Weights) -> dict[str, str]:
@@ -234,7 +291,7 @@ def save_model(folder: Path, model: Model, weights: Weights) -> dict[str, str]:
     staged = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(staged, ignore_errors=True)
     save_description(staged, model)
-    save_shards(staged, weights)
+    save_shards(staged, as_stored(build(model.config), weights))
     new = sorted(os.listdir(staged), key=lambda name: name.endswith("index.json"))  # the index goes in last
     hashes = seal(staged, new)
     if not folder.exists():

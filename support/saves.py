@@ -1,4 +1,4 @@
-"""What a run keeps, and when: its checkpoint, model/, best/ and models/step-N/."""
+"""What a run keeps, and when: its checkpoint, model/, adapter/, best/ and models/step-N/."""
 
 import json
 import time
@@ -11,7 +11,9 @@ from run_folder import Interruption
 from support.checkpoint import Checkpoint
 from support.console import RANK, or_exit, say
 from support.files import Json, damaged, write
+from support.inputs import model_folder
 from support.log import Log
+from support.lora import save_adapter
 from support.model import Model, full_weights, save_model
 from support.ranks import from_rank_0, gather
 
@@ -57,13 +59,17 @@ class Saves:
         """The checkpoint holds the hashes of model/, so that a finished run can tell whether that is still its own."""
         with log.timing("save"):
             more = log.bookmark() | {"model": self.write_model("model"), "state": state}
+            if rank := self.config["lora_rank"]:
+                base = model_folder(self.folder.resolve())  # with the run's RoPE, which the start model may lack
+                more["adapter"] = save_adapter(self.folder / "adapter", self.policy, rank, base)
             self.checkpoint.save(self.policy, self.optimizer, state["step"], more)
         self.saved(state["step"])
         self.minutes = min(2 * self.minutes, self.config["save_minutes"])
 
     def model_is_intact(self) -> bool:
-        hashes = self.checkpoint.saved.get("model")  # format version 1 has none
-        return from_rank_0(lambda: bool(hashes and not damaged(self.folder / "model", hashes)))
+        saved = self.checkpoint.saved
+        folders = saved.keys() & {"model", "adapter"}  # format version 1 has the hashes of neither
+        return from_rank_0(lambda: bool(folders) and not any(damaged(self.folder / x, saved[x]) for x in folders))
 
     def keep(self, step: int, metrics: Json, log: Log) -> None:
         """The model after this step, if --keep_every asks for it, and if the metrics hold its best evaluation."""

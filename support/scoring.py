@@ -1,7 +1,6 @@
-"""Token log-probs from a stock transformers model, with no padding: packs, the head and micro-batches.
+"""Token log-probs from a stock transformers model: the policy, its head and micro-batches.
 
-Each call of the model brings its own attention, so that the trainer and the PyTorch sampler share one forward pass.
-Axes: T tokens in a pack, S scored tokens, H hidden, V vocabulary, d head size.
+Axes: T tokens in a micro-batch, S scored tokens, H hidden, V vocabulary.
 """
 
 import heapq
@@ -11,20 +10,20 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
+from support import lora
 from support.console import RANK, WORLD
-from support.cpu import Context, linear, product
+from support.cpu import Context, product
+from support.packs import Pack, hidden
+from support.paths import traits
 from support.ranks import CUDA, DEVICE, device_bytes, gather_lists, on_device
-
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # from a layer's number and its q, k and v to its output
+from support.stock import blocks, build, replace
 
 
 class Sequence(NamedTuple):
@@ -33,6 +32,7 @@ class Sequence(NamedTuple):
     temperature: float = 1.0
 
 
+GPU_LOGITS = 2**26
 FILLER = Sequence([0], [0])  # scored at weight 0, it keeps an idle rank in FSDP's collectives
 
 
@@ -42,7 +42,7 @@ class Head(torch.autograd.Function):
     The [S, V] logits never exist at once: the backward pass computes each slice again.
     """
 
-    LOGITS = 2**26 if CUDA else 2**21  # in a slice: enough to fill a GPU, or to stay in a CPU's cache
+    LOGITS = GPU_LOGITS if CUDA else 2**21  # in a slice: enough to fill a GPU, or to stay in a CPU's cache
 
     @staticmethod
     def slices(
@@ -67,129 +67,111 @@ class Head(torch.autograd.Function):
         return (chosen - log_total).flatten().clone()  # FSDP's hooks want no view
 
     @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, targets, temperature, log_total = ctx.saved_tensors
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for rows, logits, column, here in Head.slices(hidden, weight, targets, temperature):
             slope = logits.sub_(log_total).exp_().scatter_add_(1, column, -here.float())  # softmax - one-hot
             slope = slope.mul_(-grad[:, None] / temperature).to(weight.dtype)
             grad_hidden += product(slope, weight[rows].T)
-            grad_weight[rows] = product(slope.T, hidden.T)
+            if grad_weight is not None:
+                grad_weight[rows] = product(slope.T, hidden.T)
         return grad_hidden.to(hidden.dtype), grad_weight, None, None
-
-
-class Pack:
-    """Sequences stored as a prefix tree, so that what they share goes through the linear layers once.
-
-    [a, b, c] and [a, b, d] are stored as the T = 4 tokens [a, b, c, d], with the paths [0, 1, 2] and [0, 1, 3].
-    """
-
-    def __init__(self, sequences: list[list[int]]) -> None:
-        nodes: dict[tuple[int, int], int] = {}  # (parent, token) -> its place among the T tokens
-        self.paths = []
-        by_shape: dict[tuple[int, int], list[list[int]]] = {}  # paths by (queries, keys): equals share a kernel call
-        for tokens in sequences:
-            node, known = -1, len(nodes)
-            path = [node := nodes.setdefault((node, token), len(nodes)) for token in tokens]
-            self.paths.append(path)
-            if new := len(nodes) - known:
-                # Attention is plain and causal over the whole sequence, which suits flash kernels. On a CPU, a
-                # short branch off a long prompt is worth a small mask, so as not to repeat the prompt's queries.
-                branch = not CUDA and new <= 256 and len(path) - new >= max(32, new / 2)
-                by_shape.setdefault((new if branch else len(path), len(path)), []).append(path)
-        self.calls = [(len(paths), n_q, n_k) for (n_q, n_k), paths in by_shape.items()]
-        queries = np.concatenate([path[-n_q:] for (n_q, _), paths in by_shape.items() for path in paths])
-        positions = np.concatenate([np.tile(np.arange(n_k - n_q, n_k), count) for count, n_q, n_k in self.calls])
-        _, first = np.unique(queries, return_index=True)  # for each of the T tokens, a query that stands for it
-        self.tokens = on_device([token for _, token in nodes])  # [T]
-        self.positions = on_device(positions[first])
-        self.first = on_device(first)
-        self.queries = on_device(queries)
-        self.keys = on_device(np.concatenate([path for paths in by_shape.values() for path in paths]))
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Gathers q, k and v, each [T, heads, d], back into sequences, so that none sees another."""
-        if CUDA and q.dtype == torch.float32:  # the only fused kernel for fp32 wants as many key heads as query heads
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        qs = q.index_select(0, self.queries).split([count * n_q for count, n_q, _ in self.calls])
-        ks, vs = (x.index_select(0, self.keys).split([count * n_k for count, _, n_k in self.calls]) for x in (k, v))
-        grouped = q.shape != k.shape
-        outputs = []
-        for (count, n_q, n_k), *qkv in zip(self.calls, qs, ks, vs, strict=True):
-            q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in qkv)
-            mask = None if n_q == n_k else q.new_full((n_q, n_k), -torch.inf).triu_(n_k - n_q + 1)
-            output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=grouped)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self.first)
-
-
-def attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, attend: Attend, **_: object
-) -> tuple[Tensor, None]:
-    """Lets each call of a transformers model bring its own attention. Dropout is ignored: it would add noise to rho."""
-    return attend(module.layer_idx, *(x[0].transpose(0, 1) for x in (q, k, v))), None
-
-
-transformers.AttentionInterface.register("sls", attention)
 
 
 class Policy(nn.Module):
     """A language model that returns token log-probs, not logits. It is built without weights."""
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    stock: Any
+
+    def __init__(self, config: PreTrainedConfig, lora_rank: int = 0) -> None:
         super().__init__()
-        config = type(config).from_dict(config.to_dict())  # building a model writes to its config
-        with torch.device("meta"):  # the parameters keep the names that they have in the model's files
-            self.model = transformers.AutoModel.from_config(config, attn_implementation="sls", dtype=torch.float32)
-            tied = config.tie_word_embeddings
-            self.lm_head = None if tied else nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.reset_rope()
+        self.traits = traits(config)
+        stock = build(config, self.traits.attention)
+        # It takes over the model's parts and not the model, so that each keeps the name that transformers gives it.
+        vars(self).update(stock=stock, _modules=stock._modules, _parameters=stock._parameters, _buffers=stock._buffers)
+        self._non_persistent_buffers_set = stock._non_persistent_buffers_set
+        if lora_rank:
+            lora.adapt(self, self.traits.projections, lora_rank)
+        for p in self.parameters():  # a frozen one stays in the compute dtype
+            replace(p, p.detach().to(torch.float32 if p.requires_grad else config.dtype), p.requires_grad)
+        self.blocks: list[Any] = list(blocks(self).values())
+        self.stays_gathered = False  # for a whole step
         self.kept_tokens = sys.maxsize  # how many tokens' activations fit in memory; more are recomputed
-        for i, block in enumerate(self.model.layers):
-            block.forward = partial(self.run_block, i, block.forward)
-        for module in self.modules():
-            if isinstance(module, nn.Linear):
-                module.forward = partial(linear, module)  # type: ignore[method-assign]
+        self.kept_blocks = math.inf  # whose activations do, in the pass under way
+        for i, block in enumerate(self.blocks):
+            block.forward = partial(self.run_block, len(self.blocks) - i, block.forward)
 
-    def reset_rope(self) -> None:
-        """RoPE's frequencies are not among the weights, and must stay in fp32."""
-        self.model.rotary_emb = type(self.model.rotary_emb)(self.model.config).to(DEVICE)
+    def allocate(self) -> None:
+        """Gives each parameter, or this rank's shard of it, memory of its own. Tied ones stay tied."""
+        for p in self.parameters():
+            replace(p, torch.empty_like(p, device=DEVICE), p.requires_grad)
+        self.to(DEVICE)  # tells FSDP
 
-    def limit_activations(self, gigabytes: float | None, dtype: torch.dtype) -> None:
+    def plan_memory(self, gigabytes: float | None, dtype: torch.dtype) -> None:
         """Has all activations past that size recomputed. The default is half of what a GPU has left."""
-        config = self.model.config
-        state_bytes = 16 * sum(p.numel() for p in self.parameters()) / WORLD  # weights, gradients, two moments
-        default = (device_bytes() - state_bytes) / 2 if CUDA else 0.6e9  # a CPU gains little from more
+        # A parameter that is trained has a gradient and two moments.
+        room = device_bytes() - sum(p.nbytes * (4 if p.requires_grad else 1) for p in self.parameters()) / WORLD
+        gathered = sum(p.numel() * (dtype.itemsize + 4 * p.requires_grad) for p in self.parameters())  # with gradients
+        self.stays_gathered = WORLD > 1 and gathered < room / 3
+        room -= gathered * self.stays_gathered
+        default = room / 2 if CUDA else 0.6e9  # a CPU gains little from more
         allowed = default if gigabytes is None else gigabytes * 1e9
-        per_token = 12 * config.hidden_size + 4 * config.intermediate_size  # the numbers that a block saves, about
-        self.kept_tokens = int(allowed / (config.num_hidden_layers * per_token * dtype.itemsize))
+        self.kept_tokens = int(allowed / (self.traits.activations * dtype.itemsize))
 
-    def run_block(self, i: int, forward: Callable[..., Tensor], x: Tensor, **kwargs: Any) -> Tensor:
-        """Activation checkpointing, on only as many of the first blocks as this pack's size calls for."""
-        blocks = len(self.model.layers)
-        kept_blocks = blocks * self.kept_tokens / x.shape[1]  # twice the tokens, half of the blocks
-        if i < blocks - kept_blocks and torch.is_grad_enabled():
-            return checkpoint(forward, x, use_reentrant=False, **kwargs)
-        return forward(x, **kwargs)
+    def accumulating(self, batches: list[list[int]]) -> Iterator[list[int]]:
+        """A step's micro-batches. Where memory allows, FSDP gathers in the first alone, and reduces in the last."""
+        if not (self.stays_gathered and isinstance(self, FSDPModule)):
+            yield from batches
+            return
+        for block in self.blocks:
+            block.set_reshard_after_forward(False)
+        for i, batch in enumerate(batches, 1):
+            self.set_requires_gradient_sync(i == len(batches))
+            self.set_reshard_after_backward(i == len(batches))
+            yield batch
+        for block in self.blocks:
+            block.set_reshard_after_forward(True)  # a pass with no backward must leave nothing gathered
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        output = self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
-        return output.last_hidden_state[0]  # [T, H]
+    def run_block(self, from_end: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """Activation checkpointing, on only as many of the first blocks as this micro-batch's size calls for."""
+        if from_end > self.kept_blocks and torch.is_grad_enabled():
+            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+        return forward(*args, **kwargs)
 
-    def forward(self, pack: Pack, scored: Tensor, targets: Tensor, temperature: Tensor) -> Tensor:
-        hidden = self.hidden(pack.tokens, pack.positions, pack.attend).index_select(0, scored)
-        weight = (self.lm_head or self.model.embed_tokens).weight
-        return Head.apply(hidden, weight, targets[:, None], temperature[:, None])  # [S]
+    def forward(self, inputs: Pack | Tensor, scored: Tensor, targets: Tensor, temperature: Tensor) -> Tensor:
+        """`inputs` is a pack, or sequences padded on the right, where a causal model never looks."""
+        T = (inputs.tokens if isinstance(inputs, Pack) else inputs).numel()
+        self.kept_blocks = len(self.blocks) * self.kept_tokens / T  # twice the tokens, half of the blocks
+        if isinstance(inputs, Pack):
+            states = hidden(self.stock, inputs.tokens, inputs.positions, inputs.attend)
+        elif self.traits.bare_head:
+            states = self.stock.base_model(input_ids=inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+        else:
+            logits = self.stock(input_ids=inputs, use_cache=False).logits.flatten(0, 1).index_select(0, scored)
+            return -F.cross_entropy(logits.float() / temperature[:, None], targets, reduction="none")
+        weight = self.stock.get_output_embeddings().weight
+        return Head.apply(
+            states.index_select(0, scored).to(weight.dtype), weight, targets[:, None], temperature[:, None]
+        )  # [S]
 
 
 def score(policy: Policy, sequences: list[Sequence]) -> tuple[Tensor, ...]:
     """For each sequence, the log-prob of each token of its completion. Targets are shifted here alone."""
-    pack = Pack([s.prompt + s.completion[:-1] for s in sequences])
-    scored = [node for s, path in zip(sequences, pack.paths, strict=True) for node in path[len(s.prompt) - 1 :]]
+    fed = [s.prompt + s.completion[:-1] for s in sequences]
+    inputs: Pack | Tensor
+    if policy.traits.fast:
+        inputs = Pack(fed)
+        paths = inputs.paths
+    else:
+        width = max(map(len, fed))
+        inputs = on_device([ids + [0] * (width - len(ids)) for ids in fed])
+        paths = [list(range(b * width, b * width + len(ids))) for b, ids in enumerate(fed)]
+    scored = [node for s, path in zip(sequences, paths, strict=True) for node in path[len(s.prompt) - 1 :]]
     targets = [token for s in sequences for token in s.completion]
     temperature = on_device([s.temperature for s in sequences for _ in s.completion], torch.float32)
-    logps = policy(pack, on_device(scored), on_device(targets), temperature)
+    logps = policy(inputs, on_device(scored), on_device(targets), temperature)
     return logps.split([len(s.completion) for s in sequences])
 
 
@@ -198,8 +180,26 @@ class Bundle(NamedTuple):
     indices: list[int]
 
 
-def micro_batches(items: list[list[Sequence]], budget: int) -> list[list[int]]:
+def padded_batches(items: list[list[Sequence]], budget: int) -> list[list[int]]:
+    """For the plain path: like lengths go together, and the padding counts toward the budget."""
+    widths = [max(len(s.prompt) + len(s.completion) for s in item) for item in items]
+    budget = min(budget, math.ceil(sum(width * len(item) for width, item in zip(widths, items, strict=True)) / WORLD))
+    batches: list[list[int]] = []
+    room = 0  # for sequences, in the last of them
+    for i in sorted(range(len(items)), key=lambda i: -widths[i]):
+        if len(items[i]) > room or widths[i] < 0.75 * widths[batches[-1][0]]:
+            batches.append([])
+            room = budget // widths[i]
+        batches[-1].append(i)
+        room -= len(items[i])
+    batches += [[]] * (-len(batches) % WORLD if batches else WORLD)
+    return batches[RANK::WORLD]
+
+
+def micro_batches(items: list[list[Sequence]], budget: int, packed: bool = True) -> list[list[int]]:
     """This rank's micro-batches, as indices into items. Every rank gets as many, some of them perhaps empty."""
+    if not packed:
+        return padded_batches(items, budget)
     new_tokens = [sum(len(s.completion) for s in item) for item in items]
     share = (sum(new_tokens) + sum(len(item[0].prompt) for item in items)) / WORLD  # more would leave ranks idle
     bundles: list[Bundle] = []  # neighbours with one prompt stay together, and share it
@@ -222,7 +222,7 @@ def micro_batches(items: list[list[Sequence]], budget: int) -> list[list[int]]:
 def rescore(policy: Policy, sequences: list[Sequence], budget: int) -> list[list[float]]:
     """The trainer's log-probs of these sequences, on every rank."""
     found: dict[int, Tensor] = {}
-    for indices in micro_batches([[sequence] for sequence in sequences], budget):
+    for indices in micro_batches([[sequence] for sequence in sequences], budget, policy.traits.fast):
         logps = score(policy, [sequences[i] for i in indices] or [FILLER])
         found |= dict(zip(indices, logps, strict=False))
     if isinstance(policy, FSDPModule):

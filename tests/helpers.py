@@ -32,6 +32,27 @@ ARCHITECTURES = {
     for tied in (True, False)
 }
 WIDE = {"wide": dict(model_type="qwen2", hidden_size=256, intermediate_size=256)}  # wide enough for oneDNN
+EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+HYBRID = dict(layer_types=["linear_attention", "full_attention"], linear_num_key_heads=2, linear_num_value_heads=4)
+HYBRID |= dict(linear_key_head_dim=32, linear_value_head_dim=32)
+TOWER = dict(hidden_size=32, intermediate_size=32, depth=1, num_hidden_layers=1, num_heads=2, num_attention_heads=2)
+GEMMA = dict(sliding_window=12, layer_types=["sliding_attention", "full_attention"])
+FAST = {
+    "mistral": dict(model_type="mistral", sliding_window=None),
+    "smollm3": dict(model_type="smollm3", no_rope_layer_interval=2, pad_token_id=None, bos_token_id=None),
+    "olmo2": dict(model_type="olmo2"),
+    "qwen3-moe": dict(model_type="qwen3_moe", **EXPERTS),
+    "gpt2": dict(model_type="gpt2", max_position_embeddings=512, bos_token_id=None),
+}
+PLAIN = {
+    "mistral-window": dict(model_type="mistral", sliding_window=12),
+    "gemma3": dict(model_type="gemma3_text", **GEMMA),
+    "gemma3-vision": dict(model_type="gemma3_text", tower="gemma3", **GEMMA),
+    "gemma2": dict(model_type="gemma2", attn_logit_softcapping=0.1, final_logit_softcapping=2.0),
+    "qwen3.5": dict(model_type="qwen3_5_text", **HYBRID),
+    "qwen3.5-vision": dict(model_type="qwen3_5_text", tower="qwen3_5", **HYBRID),
+}
+FAMILIES = FAST | PLAIN
 
 
 def tiny_tokenizer():
@@ -44,8 +65,12 @@ def save_random_model(folder, name, **changes):
     heads = dict(num_attention_heads=4, num_key_value_heads=2, head_dim=32, max_position_embeddings=16384)
     traps = dict(attention_dropout=0.5, initializer_range=0.1, eos_token_id=tokenizer.eos_token_id)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**sizes | heads | traps | (ARCHITECTURES | WIDE)[name] | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    settings = sizes | heads | traps | (ARCHITECTURES | WIDE | FAMILIES)[name] | changes
+    if tower := settings.pop("tower", None):  # as its checkpoints are published
+        config = transformers.AutoConfig.for_model(tower, text_config=settings, vision_config=TOWER)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
     for p in model.parameters():  # biases and norms start out trivial
         p.data += 0.1 * torch.randn_like(p) * (p.dim() == 1)
     model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=1, max_new_tokens=2)  # a trap too
@@ -72,6 +97,8 @@ def load(model, **flags):
     start_ranks()
     policy = sls.shard(opened, model_reader(cfg.model, opened.config, 0), cfg)
     stock = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    if getattr(stock.config, "attn_logit_softcapping", None):  # which transformers' default attention leaves out
+        stock.set_attn_implementation("eager")
     return policy, cfg, rollout.Sampler(opened, None, cfg), stock
 
 
@@ -87,7 +114,7 @@ def stale_groups(stock, cores, temperature=1.0, drift=0.4, bonus=0.0, seed=0):
     rng, groups = random.Random(seed), []
 
     def tokens(low, high):
-        return [rng.randrange(stock.config.vocab_size) for _ in range(rng.randint(low, high))]
+        return [rng.randrange(stock.config.get_text_config().vocab_size) for _ in range(rng.randint(low, high))]
 
     system = tokens(5, 5)
     for i, core in enumerate(cores):
@@ -158,6 +185,13 @@ def assert_same_run(a, b):
     assert ours == theirs
 
 
+def shake(policy, size=0.1):
+    """A large update."""
+    for p in policy.parameters():
+        local = own_rows(p.detach())
+        local.add_(size * p.requires_grad * torch.randn_like(local))
+
+
 def assert_engine_follows_the_trainer(policy, sampler, temperature):
     """Samples the same prompts before and after a large update, so that a stale cache would show too."""
     requests = [Request(list(range(3, 60 + i)), 100 * i, 12) for i in range(3)]
@@ -172,9 +206,7 @@ def assert_engine_follows_the_trainer(policy, sampler, temperature):
             assert r.logps == pytest.approx(logps, abs=2e-4)
         assert len({tuple(r.tokens) for _, r in mine}) == 6
         seen.append(sorted(r.tokens for _, r in mine))
-        for p in policy.parameters():
-            local = own_rows(p.detach())
-            local.add_(0.1 * torch.randn_like(local))
+        shake(policy)
     assert seen[0] != seen[1]
 
 

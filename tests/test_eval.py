@@ -158,7 +158,7 @@ def test_a_model_with_a_nan_is_refused_by_name(tmp_path, coin):
     weights = load_file(coin["model"] / "model.safetensors")
     weights["model.norm.weight"] = weights["model.norm.weight"].index_fill(0, torch.tensor(5), torch.nan)
     save_file(weights, model / "model.safetensors")
-    with pytest.raises(SystemExit, match="model.safetensors is damaged: model.norm.weight"):
+    with pytest.raises(SystemExit, match="model is damaged: model.norm.weight"):
         evaluate(tmp_path / "out", model=model, bench=coin["data"])
 
 

@@ -199,14 +199,13 @@ def test_a_finished_runs_missing_or_stale_model_is_written_again(tmp_path, coin,
 
 
 def test_a_start_model_that_is_saved_again_while_it_is_read_is_refused(tmp_path, own, monkeypatch):
-    read_slice = models.read_slice
+    load_tensors = models.load_tensors
 
-    def read_during_a_save(files, name, *rows):
-        if "layers.1" in name:
-            files[0].touch()
-        return read_slice(files, name, *rows)
+    def read_during_a_save(files, config):
+        files[0].touch()
+        return load_tensors(files, config)
 
-    monkeypatch.setattr(models, "read_slice", read_during_a_save)
+    monkeypatch.setattr(models, "load_tensors", read_during_a_save)
     with pytest.raises(SystemExit, match="saved again"):
         train(tmp_path / "run", own)
 

@@ -5,13 +5,16 @@ import random
 import pytest
 import torch
 from helpers import ARCHITECTURES, assert_engine_follows_the_trainer, load, stale_groups
+from torch.distributed.tensor import DTensor
 
 import sls
 from experiments.bench import reference
+from experiments.bench.dry_run import Meter
+from support.console import WORLD
 from support.kl import add_reference
 from support.model import full_weights
 from support.ranks import gather
-from support.scoring import Head, Pack, Sequence, micro_batches
+from support.scoring import Head, Pack, Sequence, micro_batches, rescore
 
 CORES = [[0, 0, 0, 0], [0, 1, 0, 0], [1, 1, 0, 0], [1, 0, 1, 1], [1, 0, 0, 0], [0, 0, 0, 0]]
 
@@ -71,6 +74,22 @@ def test_the_gradient_with_a_kl_penalty_is_the_plain_one_also_where_no_rollout_h
     assert reference.gradient_error(policy, stock) < 1e-5
 
 
+@pytest.mark.parametrize("has_room", [True, False])
+def test_fsdp_gathers_and_reduces_once_a_step_where_there_is_room(models, monkeypatch, has_room):
+    if not has_room:
+        monkeypatch.setattr("support.scoring.device_bytes", lambda: 1000)
+    policy, cfg, _, stock = load(models("qwen2-tied"))
+    groups, calls = stale_groups(stock, CORES), []
+    compare(policy, stock, groups, cfg, 1)
+    for budget in (1, 10_000):
+        with Meter() as meter:
+            sls.backward(policy, next(sls.sls(groups, sls.State(1), cfg, last=True))[1], budget)
+        calls.append(meter.sent)
+    assert (calls[0] == calls[1]) == (has_room or WORLD == 1)
+    rescore(policy, [Sequence([1], [2])], 10)
+    assert WORLD == 1 or all(isinstance(p, DTensor) for p in policy.parameters())  # nothing is left gathered
+
+
 def test_a_rank_with_nothing_to_do_adds_nothing(models):
     policy, cfg, _, stock = load(models("llama-untied"))
     compare(policy, stock, stale_groups(stock, CORES[:1]), cfg, 10_000)  # one sequence in all
@@ -104,14 +123,16 @@ def test_after_a_large_update_and_a_sync_the_engine_agrees_with_the_trainer(mode
     assert_engine_follows_the_trainer(policy, sampler, temperature=0.7)
 
 
-def test_micro_batches_hold_everything_once_and_keep_to_the_budget():
+@pytest.mark.parametrize("packed", [True, False])
+def test_micro_batches_hold_everything_once_and_keep_to_the_budget(packed):
     rng = random.Random(0)
     for _ in range(30):
         prompts = [[i] * rng.randint(1, 50) for i in range(rng.randint(0, 12))]
         items = [[Sequence(p, [0] * rng.randint(1, 200))] for p in prompts for _ in range(rng.randint(1, 5))]
         budget = rng.choice([1, 100, 400, 5000])
-        shares = gather(micro_batches(items, budget))
+        shares = gather(micro_batches(items, budget, packed))
         assert len({len(share) for share in shares}) == 1
         assert sorted(i for share in shares for batch in share for i in batch) == list(range(len(items)))
         for batch in (batch for share in shares for batch in share if len(batch) > 1):
-            assert len(Pack([items[i][0].prompt + items[i][0].completion for i in batch]).tokens) <= budget
+            sequences = [items[i][0].prompt + items[i][0].completion for i in batch]
+            assert (len(Pack(sequences).tokens) if packed else len(batch) * max(map(len, sequences))) <= budget

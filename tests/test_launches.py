@@ -38,8 +38,15 @@ def test_gradients_and_syncs_on_several_ranks(ranks):
     assert done.stdout.count(" passed") == ranks
 
 
-def test_a_run_resumes_on_other_numbers_of_ranks_and_skips_nothing(tmp_path, coin):
-    flags = coin | dict(epochs=2, bench=coin["data"])
+@slow
+def test_every_family_and_lora_on_two_ranks():
+    tests = ["tests/test_models.py", "tests/test_lora.py", "-k", "any_ranks"]
+    assert launch("-m", "pytest", "-qx", "-p", "no:cacheprovider", *tests, ranks=2).stdout.count(" passed") == 2
+
+
+@pytest.mark.parametrize("more", [{}, dict(slice=3, lora_rank=2)])
+def test_a_run_resumes_on_other_numbers_of_ranks_and_skips_nothing(tmp_path, coin, more):
+    flags = coin | dict(epochs=2, bench=coin["data"], **more)
     whole, run = train(tmp_path / "whole", flags), train(tmp_path / "run", flags, steps=2)
     launch("sls.py", *as_arguments(flags | dict(out=run, steps=5)), ranks=3)
     train(run, flags)
@@ -117,9 +124,9 @@ def wait_for(condition, seconds=120):
 
 
 @slow
-@pytest.mark.parametrize(("ranks", "kills"), [(1, 12), (2, 9)])
-def test_sigkill_at_random_moments_changes_nothing(tmp_path, coin, ranks, kills):
-    flags, run, rng = coin | dict(epochs=14, save_every=2), tmp_path / "run", random.Random(ranks)
+@pytest.mark.parametrize(("ranks", "kills", "more"), [(1, 12, {}), (2, 9, {}), (2, 7, dict(slice=3, lora_rank=2))])
+def test_sigkill_at_random_moments_changes_nothing(tmp_path, coin, ranks, kills, more):
+    flags, run, rng = coin | dict(epochs=14, save_every=2) | more, tmp_path / "run", random.Random(ranks)
     launch("sls.py", *as_arguments(flags | dict(out=tmp_path / "whole")), ranks=ranks)
     epoch_ends = {m["step"] for m in read_lines(tmp_path / "whole" / "metrics.jsonl") if m["prompts"] % 22 == 0}
     saving = {

@@ -1,9 +1,8 @@
-"""The PyTorch engine, and which models are accepted."""
+"""The PyTorch engine, and the guards around both engines."""
 
 import contextlib
-import json
 from collections import Counter
-from unittest.mock import Mock, call
+from unittest.mock import ANY, Mock, call
 
 import pytest
 import torch
@@ -79,7 +78,7 @@ def test_rope_stays_exact_at_position_8000_in_bf16(models):
         exact = reference.padded_logps(stock, [(prompt, sampled.tokens)])[0][0]
     for logps in (sampled.logps, *rescore(policy, [Sequence(prompt, sampled.tokens)], 1024)):
         assert (torch.tensor(logps) - exact).abs().mean() < 0.02
-    for model in (policy, sampler.engine.policy):
+    for model in (policy, sampler.engine.stock):
         assert torch.equal(model.model.rotary_emb.inv_freq, stock.model.rotary_emb.inv_freq)
 
 
@@ -96,21 +95,6 @@ def test_qwen_math_gets_its_longer_rope_in_the_trainer_and_the_saved_model(tmp_p
     assert load(model, rope_theta=5e4, context=999)[1].rope_theta == 5e4
 
 
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"model_type": "gemma2"}, "gemma2"),
-        ({"use_sliding_window": True, "sliding_window": 8, "layer_types": ["sliding_attention"] * 2}, "sliding"),
-        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "RoPE"),
-    ],
-)
-def test_a_model_that_would_be_scored_wrongly_is_refused_by_name(tmp_path, changes, named):
-    model = save_random_model(tmp_path, "qwen2-tied")
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | changes))
-    with pytest.raises(SystemExit, match=named):
-        rollout.open_model(model, "base", sls.Settings())
-
-
 def test_pickled_weights_are_not_read(tmp_path):
     (tmp_path / "pytorch_model.bin").touch()
     with pytest.raises(SystemExit, match="safetensors"):
@@ -125,9 +109,9 @@ def test_rollouts_are_still_batched_when_the_weights_pass_the_engines_share(mode
 def test_a_vllm_sync_wakes_loads_and_then_resets_the_prefix_cache():
     """On a stand-in, so that it runs everywhere. test_vllm.py shows the effect on the real one."""
     engine = object.__new__(rollout.VllmEngine)
-    engine.llm, engine.asleep = Mock(), True
+    engine.llm, engine.asleep, engine.stock = Mock(), True, None
     engine.sync([])
-    loading = call.collective_rpc("reload_weights", kwargs={"weights_iterator": []})
+    loading = call.collective_rpc("reload_weights", kwargs={"weights_iterator": ANY})
     waking = [call.wake_up([tag]) for tag in ("weights", "kv_cache")]
     assert engine.llm.mock_calls == [waking[0], loading, waking[1], call.reset_prefix_cache()]
     engine.llm.reset_prefix_cache.return_value = False
@@ -140,7 +124,7 @@ def test_a_vllm_sync_wakes_loads_and_then_resets_the_prefix_cache():
     [([0.3, 0.04] * 9, False), ([0.11] * 4 + [0.05] + [0.11] * 4, False), ([0.11] * 5, True), ([0.04, 0.6], True)],
 )
 def test_a_gross_gap_stops_the_run_at_once_and_a_small_one_only_if_it_lasts(gaps, stops):
-    sampler = rollout.Sampler(None, None, None)
+    sampler = rollout.Sampler(None, None, sls.Settings())
     for gap in gaps[:-1]:
         sampler.checked_gap(gap)
     with pytest.raises(SystemExit, match="not running the same model") if stops else contextlib.nullcontext():

@@ -16,9 +16,11 @@ from helpers import (
 from test_templates import save_model_with_no_template
 
 from experiments.paper.jobs import as_arguments
+from support.engine import Request
 from support.rows import Row
 
 pytestmark = pytest.mark.vllm
+OTHERS = ["llama-tied", "mistral-window", "gemma3", "smollm3", "olmo2", "gpt2"]
 
 
 @pytest.fixture(autouse=True)
@@ -31,17 +33,20 @@ def devices(monkeypatch):
     return 1 if has_gpu == "1" else 2
 
 
-@pytest.mark.parametrize(("name", "several"), [("qwen2-tied", True), ("qwen3-untied", False), ("llama-tied", False)])
+@pytest.mark.parametrize(
+    ("name", "several"), [("qwen2-tied", True), ("qwen3-untied", False), *((name, False) for name in OTHERS)]
+)
 def test_vllm_follows_the_trainer_through_sleeps_and_syncs(models, devices, name, several):
     assert "agreed" in launch(__file__, models(name), ranks=devices if several else 1).stdout
 
 
-def test_training_and_evaluating_with_vllm(coin, devices, tmp_path):
-    flags = coin | dict(engine="vllm", bench=coin["data"], eval_every=2, out=tmp_path / "run", dtype="float32")
+@pytest.mark.parametrize("more", [{}, dict(lora_rank=4, slice=3)])
+def test_training_and_evaluating_with_vllm(coin, devices, tmp_path, more):
+    flags = coin | more | dict(engine="vllm", bench=coin["data"], eval_every=2, out=tmp_path / "run", dtype="float32")
     launch("sls.py", *as_arguments(flags), ranks=devices)
     metrics = read_lines(tmp_path / "run" / "metrics.jsonl")
     assert all(line["logprob_gap"] < 1e-3 for line in metrics) and 0 < metrics[-1]["eval_accuracy"] < 1
-    assert any(line["rl_share"] for line in metrics)
+    assert any(line["rl_share"] for line in metrics) and len(read_lines(tmp_path / "run" / "samples.jsonl")) == 22
     flags = dict(model=tmp_path / "run" / "model", bench=coin["data"], k=4, max_new_tokens=12, out=tmp_path / "eval")
     launch("eval.py", "--engine", "vllm", *as_arguments(flags))
     assert {line["correct"] for line in read_lines(tmp_path / "eval" / "graded.jsonl")} == {True, False}
@@ -74,9 +79,12 @@ if __name__ == "__main__":
     sampler.rows = [Row("", problem, "", "", "") for problem in ("x" * 90, "y" * 100, "z")]
     longest = len(sampler.model.chat.prompt_ids("y" * 100)) + 24
     assert sampler.engine.llm.llm_engine.model_config.max_model_len == longest
-    assert alarm_is_shown("ParallelLMHead") != stock.config.tie_word_embeddings and alarm_is_shown("RMSNorm")
+    assert alarm_is_shown("ParallelLMHead") != sampler.model.config.tie_word_embeddings and alarm_is_shown("RMSNorm")
     assert_greedy_matches_generate(policy, sampler, stock)
     assert_top_p_is_followed(policy, sampler, stock)
+    goes_on = [Request([5, 6, 7], 1, 8, drawn) for drawn in (1, 2, 2)]
+    first, second, again = (rollouts for _, rollouts in sorted(sampler.engine.generate(goes_on, 4, 1.0)))
+    assert len(first) == 1 and first[0].tokens != second[0].tokens == again[0].tokens  # new random numbers each slice
     if "qwen3" in sys.argv[1]:
         sampler.engine.can_sleep = True  # on a CPU too, where it pauses the scheduler
     assert_engine_follows_the_trainer(policy, sampler, temperature=0.7)

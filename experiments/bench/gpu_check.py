@@ -81,7 +81,7 @@ def check_gradient(cfg: sls.Settings) -> None:
 
 
 def check_long_sequences(policy: Policy, optimizer: Optimizer, cfg: sls.Settings, check: Settings) -> None:
-    rng, config, state = random.Random(0), policy.model.config, sls.State(1, lr=cfg.lr)
+    rng, config, state = random.Random(0), policy.stock.config, sls.State(1, lr=cfg.lr)
     demos = [[rng.randrange(config.vocab_size) for _ in range(check.length)] for _ in range(4 * WORLD)]
     terms = [term for i, demo in enumerate(demos) for term in sls.sft_terms(sls.Group("", 0, 0, [i], demo), 0.25)]
     losses = []

@@ -11,13 +11,15 @@ import transformers
 def shape(kind: str, layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int, **more: Any) -> Any:
     sizes = dict(hidden_size=hidden, intermediate_size=intermediate, num_hidden_layers=layers)
     attention = dict(num_attention_heads=heads, num_key_value_heads=kv_heads, max_position_embeddings=32768)
-    return transformers.AutoConfig.for_model(kind, tie_word_embeddings=True, **sizes, **attention, **more)
+    return transformers.AutoConfig.for_model(kind, **sizes | attention | {"tie_word_embeddings": True} | more)
 
 
 SHAPES = {
     "smollm2": shape("llama", 30, 576, 1536, 9, 3, vocab_size=49152),
     "narrow": shape("llama", 4, 128, 384, 2, 1, vocab_size=49152),
     "qwen2.5-1.5b": shape("qwen2", 28, 1536, 8960, 12, 2, vocab_size=151936),
+    "qwen2.5-7b": shape("qwen2", 28, 3584, 18944, 28, 4, vocab_size=152064, tie_word_embeddings=False),
+    "qwen3-4b": shape("qwen3", 36, 2560, 9728, 32, 8, head_dim=128, vocab_size=151936),
     "qwen3-cut": shape("qwen3", 4, 1024, 3072, 16, 8, head_dim=128, vocab_size=151936),  # 4 layers of Qwen3-0.6B
     "narrow-qwen": shape("qwen2", 2, 128, 384, 2, 1, vocab_size=151936),
     "toy": shape("qwen2", 2, 64, 128, 2, 1, vocab_size=512),

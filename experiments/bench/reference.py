@@ -20,7 +20,11 @@ def padded_logps(
     """For (prompt, completion) pairs, [pairs, longest completion] log-probs, and which of them are real."""
     ids = pad_sequence([torch.tensor(prompt + completion) for prompt, completion in pairs], batch_first=True)
     ids = ids.to(model.device)  # the padding is on the right, where causal attention never looks
-    logps = (model(ids).logits[:, :-1].float() / temperature).log_softmax(2).gather(2, ids[:, 1:, None])[..., 0]
+    logps = (
+        (model(ids, use_cache=False).logits[:, :-1].float() / temperature)
+        .log_softmax(2)
+        .gather(2, ids[:, 1:, None])[..., 0]
+    )
     rows = [row[len(p) - 1 : len(p) - 1 + len(c)] for row, (p, c) in zip(logps, pairs, strict=True)]
     return pad_sequence(rows, batch_first=True), pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
 
@@ -59,5 +63,6 @@ def sls_loss(
 def gradient_error(policy: torch.nn.Module, model: Any) -> float:
     """The distance from the sharded policy's gradient to the stock model's, over the latter's norm."""
     ours = {name: whole(p.grad) for name, p in policy.named_parameters() if p.grad is not None}
-    error = sum((ours[name] - p.grad).square().sum() for name, p in model.named_parameters())
-    return math.sqrt(error / sum(p.grad.square().sum() for p in model.parameters()))
+    theirs = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}  # a vision tower has none
+    error = sum((ours[name] - grad).square().sum() for name, grad in theirs.items())
+    return math.sqrt(error / sum(grad.square().sum() for grad in theirs.values()))
