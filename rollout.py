@@ -118,6 +118,7 @@ class VllmEngine:
         )
         self.ALIVE.append(self.llm)
         torch.set_float32_matmul_precision(precision)
+        self.module = self.llm.apply_model(lambda module: module)[0]
         self.chat = model.chat
         self.stock = build(config)  # without weights. It knows their names in a checkpoint, which vLLM expects
         self.passes = 0
@@ -127,6 +128,10 @@ class VllmEngine:
     def sync(self, weights: Weights) -> None:
         if self.asleep:
             self.llm.wake_up(["weights"])
+        if not CUDA:  # its CPU kernel for experts puts their weights in its own order only when it is built
+            for module in self.module.modules():
+                if getattr(getattr(module, "quant_method", None), "moe_kernel", None):
+                    module.quant_method.moe_kernel = None
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": as_stored(self.stock, weights)})
         if self.asleep:
             torch.cuda.empty_cache()  # of the gathered weights
@@ -136,8 +141,7 @@ class VllmEngine:
             raise RuntimeError("vLLM did not reset its prefix cache")
 
     def holds(self, matrix: Tensor) -> bool:
-        own = self.llm.apply_model(lambda model: list(model.parameters()))[0]
-        return any(torch.equal(p, form.to(p.dtype)) for p in own for form in (matrix, matrix.T))
+        return any(torch.equal(p, form.to(p.dtype)) for p in self.module.parameters() for form in (matrix, matrix.T))
 
     def sleep(self) -> None:
         if self.can_sleep:

@@ -42,7 +42,7 @@ FAST = {
     "smollm3": dict(model_type="smollm3", no_rope_layer_interval=2, pad_token_id=None, bos_token_id=None),
     "olmo2": dict(model_type="olmo2"),
     "qwen3-moe": dict(model_type="qwen3_moe", **EXPERTS),
-    "gpt2": dict(model_type="gpt2", max_position_embeddings=512, bos_token_id=None),
+    "gpt2": dict(model_type="gpt2", max_position_embeddings=512, num_attention_heads=2, bos_token_id=None),
 }
 PLAIN = {
     "mistral-window": dict(model_type="mistral", sliding_window=12),

@@ -109,7 +109,7 @@ def test_rollouts_are_still_batched_when_the_weights_pass_the_engines_share(mode
 def test_a_vllm_sync_wakes_loads_and_then_resets_the_prefix_cache():
     """On a stand-in, so that it runs everywhere. test_vllm.py shows the effect on the real one."""
     engine = object.__new__(rollout.VllmEngine)
-    engine.llm, engine.asleep, engine.stock = Mock(), True, None
+    engine.llm, engine.asleep, engine.stock, engine.module = Mock(), True, None, torch.nn.ReLU()
     engine.sync([])
     loading = call.collective_rpc("reload_weights", kwargs={"weights_iterator": ANY})
     waking = [call.wake_up([tag]) for tag in ("weights", "kv_cache")]

@@ -20,7 +20,7 @@ from support.engine import Request
 from support.rows import Row
 
 pytestmark = pytest.mark.vllm
-OTHERS = ["llama-tied", "mistral-window", "gemma3", "smollm3", "olmo2", "gpt2"]
+OTHERS = ["llama-tied", "mistral-window", "gemma3", "smollm3", "olmo2", "qwen3-moe", "gpt2"]
 
 
 @pytest.fixture(autouse=True)
