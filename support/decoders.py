@@ -1,37 +1,23 @@
 """The PyTorch engine's two ways to the next token's logits: our own cache, and on the plain path the model's.
 
-Axes: B rollouts being decoded, V vocabulary, d head size.
+Axes: B rollouts being decoded, V vocabulary.
 """
 
 import inspect
-import random
-from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from support.engine import Rollout
-from support.packs import Pack, hidden
+from support.cohorts import STRETCH, Cohort
+from support.engine import Slot
+from support.packs import hidden
 from support.positions import theta_and_context
-from support.ranks import CUDA, DEVICE, on_device
+from support.ranks import on_device
 from support.stock import Stock
-
-STRETCH = 64  # tokens that a cache grows by
-
-
-@dataclass(eq=False)
-class Slot:
-    """A rollout being decoded. Its random stream is its own, so its batch-mates do not change it."""
-
-    request: int
-    ids: list[int]  # the prompt and the tokens so far
-    rollout: Rollout
-    rng: random.Random
 
 
 class Decoder(Protocol):
@@ -46,64 +32,6 @@ class Decoder(Protocol):
     def drop(self, gone: set[Slot]) -> None: ...
 
 
-class Cohort:
-    """Rollouts of like lengths, with a cache to themselves: attention reads each row to the end of the longest."""
-
-    PREFILL = 8192 if CUDA else 4096  # tokens in one pass
-
-    def __init__(self, stock: Stock, slots: list[Slot]) -> None:
-        self.slots = slots  # slots[b] owns row b of the cache
-        self.width = max(len(slot.ids) for slot in slots) + STRETCH
-        self.cache: list[Tensor] = []  # for each layer, its keys beside its values: [B, kv heads, width, 2 d]
-        step = max(1, self.PREFILL // self.width)
-        for start in range(0, len(slots), step):  # the next pass will feed each rollout's last token
-            self.prefill(stock, Pack([slot.ids[:-1] for slot in slots[start : start + step]]), start)
-
-    def prefill(self, stock: Stock, pack: Pack, start: int) -> None:
-        nodes = on_device(np.concatenate(pack.paths))
-        row = on_device(start + np.repeat(np.arange(len(pack.paths)), [len(path) for path in pack.paths]))
-        layers = count()
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-            both = torch.cat([k, v], dim=2)
-            if (layer := next(layers)) == len(self.cache):
-                self.cache.append(both.new_zeros(len(self.slots), both.shape[1], self.width, both.shape[2]))
-            self.cache[layer][row, :, pack.positions[nodes]] = both[nodes]
-            return pack.attend(q, k, v, scale)
-
-        hidden(stock, pack.tokens, pack.positions, attend)
-
-    def begin_pass(self) -> None:
-        lengths = [len(slot.ids) for slot in self.slots]
-        if (longest := max(lengths)) > self.width:
-            self.width += STRETCH
-            for layer, old in enumerate(self.cache):
-                self.cache[layer] = F.pad(old[: len(lengths)], (0, 0, 0, STRETCH))
-        self.rows = torch.arange(len(lengths), device=DEVICE)
-        self.positions = on_device(lengths) - 1
-        unseen = torch.arange(longest, device=DEVICE) > self.positions[:, None, None, None]  # [B, 1, 1, longest]
-        self.mask = torch.where(unseen, -torch.inf, 0.0).to(self.cache[0].dtype)
-
-    def attend(self, layer: int, scale: float | None, queries: Tensor, both: Tensor) -> Tensor:
-        cache, d = self.cache[layer], queries.shape[-1]
-        cache[self.rows, :, self.positions] = both
-        seen = cache[: len(both), :, : self.mask.shape[-1]]
-        return F.scaled_dot_product_attention(queries, seen[..., :d], seen[..., d:], self.mask, scale=scale)
-
-    def drop(self, gone: set[Slot]) -> None:
-        """Moves the last rows into the places of those that go."""
-        size = sum(slot not in gone for slot in self.slots)
-        holes = [b for b in range(size) if self.slots[b] in gone]
-        movers = [b for b in range(size, len(self.slots)) if self.slots[b] not in gone]
-        if holes:
-            to, source = on_device(holes), on_device(movers)
-            for cache in self.cache:
-                cache[to] = cache[source]
-        for hole, mover in zip(holes, movers, strict=True):
-            self.slots[hole] = self.slots[mover]
-        del self.slots[size:]
-
-
 class PackDecoder:
     """The fast path. Every rollout's last token goes through the model in one row, as a pack does."""
 
@@ -116,7 +44,7 @@ class PackDecoder:
         return [slot for cohort in self.cohorts for slot in cohort.slots]
 
     def admit(self, slots: list[Slot]) -> None:
-        alike: list[list[Slot]] = []
+        alike: list[list[Slot]] = []  # attention reads each row of a cohort to the end of its longest
         for slot in sorted(slots, key=lambda slot: len(slot.ids)):
             if not alike or len(slot.ids) > 1.25 * len(alike[-1][0].ids) + 2 * STRETCH:
                 alike.append([])
@@ -124,20 +52,17 @@ class PackDecoder:
         self.cohorts += [Cohort(self.stock, each) for each in alike]
 
     def logits(self) -> Tensor:
-        for cohort in self.cohorts:
-            cohort.begin_pass()
+        positions = torch.cat([cohort.begin_pass() for cohort in self.cohorts])
         sizes, layers = [len(cohort.slots) for cohort in self.cohorts], count()
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-            queries = q.unflatten(1, (k.shape[1], -1))  # heads that share keys act as one head's several queries
-            layer, both = next(layers), torch.cat([k, v], dim=2)
+            layer, q = next(layers), q.unflatten(1, (k.shape[1], -1))
             if len(sizes) == 1:
-                return self.cohorts[0].attend(layer, scale, queries, both).flatten(1, 2)
-            parts = zip(self.cohorts, queries.split(sizes), both.split(sizes), strict=True)
+                return self.cohorts[0].attend(layer, scale, q, k, v).flatten(1, 2)
+            parts = zip(self.cohorts, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
             return torch.cat([cohort.attend(layer, scale, *own) for cohort, *own in parts]).flatten(1, 2)
 
         last = on_device([slot.ids[-1] for slot in self.slots])
-        positions = torch.cat([cohort.positions for cohort in self.cohorts])
         head = self.stock.get_output_embeddings()
         return head(hidden(self.stock, last, positions, attend).to(head.weight.dtype))
 

@@ -1,5 +1,6 @@
 """What passes between the sampler and an engine: weights and requests in, token ids out."""
 
+import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,6 +33,16 @@ class Rollout:
         ends = (end for end in range(seam + 1, min(len(tokens), seam + STOP_TOKENS)) if chat.has_ended(tokens[:end]))
         end = next(ends, len(tokens))
         return Rollout(tokens[:end], (self.logps + more.logps)[:end])
+
+
+@dataclass(eq=False)
+class Slot:
+    """A rollout being decoded. Its random stream is its own, so its batch-mates do not change it."""
+
+    request: int
+    ids: list[int]  # the prompt and the tokens so far
+    rollout: Rollout
+    rng: random.Random
 
 
 Sampled = Iterator[tuple[int, list[Rollout]]]  # a request's index and its rollouts, as each request finishes

@@ -20,8 +20,8 @@ from transformers.masking_utils import causal_mask_function
 from transformers.pytorch_utils import Conv1D
 
 from support.console import or_exit
-from support.decoders import Slot, StockDecoder
-from support.engine import Rollout
+from support.decoders import StockDecoder
+from support.engine import Rollout, Slot
 from support.packs import Pack, hidden
 from support.positions import theta_and_context
 from support.ranks import DEVICE, on_device

@@ -9,9 +9,10 @@ from collections import Counter, defaultdict
 import torch
 from torch import Tensor, nn
 
+from support.cohorts import STRETCH
 from support.cpu import packed
-from support.decoders import STRETCH, Decoder, PackDecoder, Slot, StockDecoder
-from support.engine import Request, Rollout, Sampled, Weights
+from support.decoders import Decoder, PackDecoder, StockDecoder
+from support.engine import Request, Rollout, Sampled, Slot, Weights
 from support.model import Model
 from support.paths import traits
 from support.ranks import device_bytes, on_device

@@ -57,7 +57,7 @@ def test_a_small_cache_changes_no_rollout(models):
     policy, _, sampler, _ = load(models("qwen2-tied"))
     sampler.model.chat.stop_ids = list(range(8))  # so that lengths are uneven
     sampler.sync(full_weights(policy, torch.float32))
-    requests = [Request(list(range(9, 12 + 7 * i)), 10 * i, 200) for i in range(6)]
+    requests = [Request(list(range(9, 12 + 7 * i * i)), 10 * i, 200) for i in range(6)]
 
     def tokens():
         return {i: [r.tokens for r in group] for i, group in sampler.engine.generate(requests, 3, 1.0)}
@@ -65,7 +65,7 @@ def test_a_small_cache_changes_no_rollout(models):
     roomy = tokens()
     lengths = [len(each) for group in roomy.values() for each in group]
     assert min(lengths) < 30 and max(lengths) > 130
-    sampler.engine.cache_tokens = 500  # rollouts must wait, and be put back as others grow
+    sampler.engine.cache_tokens = 700  # rollouts must wait, and be put back as others grow
     assert tokens() == roomy
 
 

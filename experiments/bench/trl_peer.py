@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import transformers
 from datasets import Dataset
 from math_verify import parse, verify
 from trl import GRPOConfig, GRPOTrainer
+from trl.generation import vllm_generation
 
 from eval import TEMPERATURE
 from rewards import BASE_PROMPT
@@ -103,7 +105,7 @@ def time_trl(side: str, cfg: Settings, rows: list[Row], micro_batch: int) -> Jso
         gradient_checkpointing=CUDA and cfg.max_new_tokens > 2048,
         num_generations=cfg.group_size,
         max_completion_length=cfg.max_new_tokens,
-        generation_kwargs={"eos_token_id": chat.stop_ids},
+        generation_kwargs={"stop_token_ids" if cfg.engine == "vllm" else "eos_token_id": chat.stop_ids},
         loss_type="grpo",
         learning_rate=cfg.lr,
         max_steps=1,
@@ -112,9 +114,14 @@ def time_trl(side: str, cfg: Settings, rows: list[Row], micro_batch: int) -> Jso
         bf16=CUDA,
         use_cpu=not CUDA,
         use_vllm=cfg.engine == "vllm",
+        vllm_max_model_length=max(len(chat.prompt_ids(row.problem)) for row in rows) + cfg.max_new_tokens,
+        vllm_importance_sampling_correction=side != "tuned",  # it costs a forward pass, and we have none
         report_to="none",
         save_strategy="no",
     )
+    if cfg.engine == "vllm" and not CUDA:  # TRL has no settings for these, which are our engine's
+        options = dict(dtype="float32", enforce_eager=True, kv_cache_memory_bytes=2**30)
+        vllm_generation.LLM = partial(vllm_generation.LLM, **options)
     records = [{"prompt": conversation(r), "answer": r.answer, "demo_ids": chat.demo_ids(r.solution)} for r in rows]
     trainer = (TimedGRPO if side == "stock" else SLSTrainer)(
         cfg.model, reward, args=settings, train_dataset=Dataset.from_list(records), callbacks=[Clock()]
