@@ -1,6 +1,6 @@
 """The PyTorch engine's two ways to the next token's logits: our own cache, and on the plain path the model's.
 
-Axes: B rollouts being decoded, V vocabulary.
+Axes: B rollouts being decoded.
 """
 
 import inspect
@@ -26,8 +26,8 @@ class Decoder(Protocol):
 
     def admit(self, slots: list[Slot]) -> None: ...
 
-    def logits(self) -> Tensor:
-        """[B, V], in the order of the slots. Each of them must have one more token before the next call."""
+    def logits(self) -> tuple[Tensor, list[int]]:
+        """(Rows of logits, each slot's row.) Every slot must have one more token before the next call."""
 
     def drop(self, gone: set[Slot]) -> None: ...
 
@@ -41,7 +41,7 @@ class PackDecoder:
 
     @property
     def slots(self) -> list[Slot]:
-        return [slot for cohort in self.cohorts for slot in cohort.slots]
+        return [slot for cohort in self.cohorts for slot in cohort.row_of]
 
     def admit(self, slots: list[Slot]) -> None:
         alike: list[list[Slot]] = []  # attention reads each row of a cohort to the end of its longest
@@ -51,9 +51,15 @@ class PackDecoder:
             alike[-1].append(slot)
         self.cohorts += [Cohort(self.stock, each) for each in alike]
 
-    def logits(self) -> Tensor:
-        positions = torch.cat([cohort.begin_pass() for cohort in self.cohorts])
-        sizes, layers = [len(cohort.slots) for cohort in self.cohorts], count()
+    def logits(self) -> tuple[Tensor, list[int]]:
+        fed: list[Slot] = []
+        sizes, rows = [], []
+        for cohort in self.cohorts:
+            own = cohort.begin_pass()
+            rows += [len(fed) + row for row in cohort.row_of.values()]
+            sizes.append(len(own))
+            fed += own
+        layers = count()
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
             layer, q = next(layers), q.unflatten(1, (k.shape[1], -1))
@@ -62,14 +68,14 @@ class PackDecoder:
             parts = zip(self.cohorts, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
             return torch.cat([cohort.attend(layer, scale, *own) for cohort, *own in parts]).flatten(1, 2)
 
-        last = on_device([slot.ids[-1] for slot in self.slots])
+        last, positions = on_device([slot.ids[-1] for slot in fed]), on_device([len(slot.ids) - 1 for slot in fed])
         head = self.stock.get_output_embeddings()
-        return head(hidden(self.stock, last, positions, attend).to(head.weight.dtype))
+        return head(hidden(self.stock, last, positions, attend).to(head.weight.dtype)), rows
 
     def drop(self, gone: set[Slot]) -> None:
         for cohort in self.cohorts:
-            cohort.drop(gone)
-        self.cohorts = [cohort for cohort in self.cohorts if cohort.slots]
+            cohort.row_of = {slot: row for slot, row in cohort.row_of.items() if slot not in gone}
+        self.cohorts = [cohort for cohort in self.cohorts if cohort.row_of]
 
 
 class StockDecoder:
@@ -90,18 +96,18 @@ class StockDecoder:
             self.slots += slots
             self.cache = {}  # two of them cannot be joined, so all start again
 
-    def logits(self) -> Tensor:
+    def logits(self) -> tuple[Tensor, list[int]]:
         if self.cache and self.mask.shape[1] != self.context:  # which padding alone can reach
             self.mask = F.pad(self.mask, (0, 1), value=1)
-            return self.forward(on_device([slot.ids[-1:] for slot in self.slots]))
+            return self.forward(on_device([slot.ids[-1:] for slot in self.slots])), list(range(len(self.slots)))
         places: dict[tuple[int, ...], int] = {}  # a group's prompt is run once
-        rows = on_device([places.setdefault(tuple(slot.ids), len(places)) for slot in self.slots])
+        rows = [places.setdefault(tuple(slot.ids), len(places)) for slot in self.slots]
         width = max(map(len, places))
         self.cache = {}
         self.mask = on_device([[0] * (width - len(ids)) + [1] * len(ids) for ids in places])
         logits = self.forward(on_device([(0,) * (width - len(ids)) + ids for ids in places]))
-        self.select(rows)
-        return logits[rows]
+        self.select(on_device(rows))
+        return logits, rows
 
     def forward(self, ids: Tensor) -> Tensor:
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
@@ -194,7 +195,8 @@ def decodes(stock: Stock, logits: Tensor, caches: bool, pads: bool) -> bool:
     decoder = StockDecoder(stock, caches, pads)
     decoder.admit(slots)
     while live := decoder.slots:
-        if not agree(decoder.logits, torch.stack([logits[slot.request, len(slot.ids) - 1] for slot in live])):
+        expected = torch.stack([logits[slot.request, len(slot.ids) - 1] for slot in live])
+        if not agree(lambda: getitem(*decoder.logits()), expected):
             return False
         decoder.drop({slots[0], *(slot for slot in live if slot.ids == SEQUENCES[slot.request])})
         for slot in decoder.slots:

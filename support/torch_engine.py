@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 import torch
 from torch import Tensor, nn
 
-from support.cohorts import STRETCH
+from support.cohorts import STRETCH, ranks_among_equals
 from support.cpu import packed
 from support.decoders import Decoder, PackDecoder, StockDecoder
 from support.engine import Request, Rollout, Sampled, Slot, Weights
@@ -81,7 +81,7 @@ class TorchEngine:
             most = len(decoder.slots) if refills else max(most, len(decoder.slots))
             for _ in range(STRETCH):
                 slots = decoder.slots
-                draw(slots, decoder.logits(), temperature, top_p)
+                draw(slots, *decoder.logits(), temperature, top_p)
                 self.passes += 1
                 ended = [slot for slot in slots if has_ended(slot.rollout.tokens, requests[slot.request])]
                 for slot in ended:
@@ -119,9 +119,9 @@ def stream(seed: int, used: int) -> random.Random:
     return rng
 
 
-def draw(slots: list[Slot], logits: Tensor, temperature: float, top_p: float) -> None:
-    """Adds a token to each rollout."""
-    logits = logits.float()  # [B, V]
+def draw(slots: list[Slot], logits: Tensor, rows: list[int], temperature: float, top_p: float) -> None:
+    """Adds a token to each rollout, from its row of the logits."""
+    logits, own = logits.float(), on_device(rows)  # [rows, V], [B]
     probs = logits.div_(temperature or 1.0).softmax(1)
     if top_p < 1:  # a token stays if those likelier than it add up to less
         descending, order = probs.sort(1, descending=True)
@@ -129,12 +129,15 @@ def draw(slots: list[Slot], logits: Tensor, temperature: float, top_p: float) ->
         probs = probs.scatter(1, order, kept / kept.sum(1, keepdim=True))
     if temperature:  # invert the cumulative distribution: one random number a token, not V of them
         cumulative = probs.cumsum(1, dtype=torch.float64)
-        draws = on_device([slot.rng.random() for slot in slots], torch.float64)[:, None] * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, draws, right=True).clamp_(max=probs.shape[1] - 1)
+        turns = ranks_among_equals(rows)
+        turn, draws = on_device(turns), cumulative.new_zeros(len(probs), max(turns) + 1)
+        draws[own, turn] = on_device([slot.rng.random() for slot in slots], torch.float64)
+        tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[own, turn]
+        tokens.clamp_(max=probs.shape[1] - 1)
     else:
-        tokens = logits.argmax(1, keepdim=True)
-    logps = probs.gather(1, tokens).log_()
-    for slot, (token,), (logp,) in zip(slots, tokens.tolist(), logps.tolist(), strict=True):
+        tokens = logits.argmax(1)[own]
+    logps = probs[own, tokens].log_()
+    for slot, token, logp in zip(slots, tokens.tolist(), logps.tolist(), strict=True):
         slot.ids.append(token)
         slot.rollout.tokens.append(token)
         slot.rollout.logps.append(logp)

@@ -133,6 +133,13 @@ def test_a_version_1_folder_is_migrated_once_and_resumes(tmp_path, version1, mon
     assert [line["loss"] for line in metrics[1:3]] == pytest.approx(json.loads((tmp_path / "losses.json").read_text()))
 
 
+def test_a_version_2_folder_resumes(tmp_path):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "version2", tmp_path, dirs_exist_ok=True)
+    flags = dict(model="start", data="rows.jsonl", batch_size=2, rollout_batch=6, max_new_tokens=6, lr=0.01, kl=0.1)
+    metrics = read_lines(train(tmp_path / "run", flags, resume_anyway=True) / "metrics.jsonl")
+    assert [line["loss"] for line in metrics] == pytest.approx(json.loads((tmp_path / "losses.json").read_text()))
+
+
 def test_a_version_1_run_ends_when_fewer_rows_are_prepared_than_it_has_used(version1, monkeypatch, capsys):
     prepare = data.prepare
     monkeypatch.setattr(data, "prepare", lambda *arguments: list(prepare(*arguments))[:5])

@@ -69,6 +69,23 @@ def test_gpu_check_passes_at_a_toy_size(tmp_path):
     assert "All checks passed" in done.stdout and not list(tmp_path.iterdir())
 
 
+def dry_run(**flags):
+    row = launch("-m", "experiments.bench.dry_run", *as_arguments(flags)).stdout.splitlines()[-1]
+    return [float(cell) for cell in row.split("|")[5:9]]
+
+
+@slow
+def test_the_dry_run_at_the_papers_size_counts_what_the_formulas_give():
+    P, tokens = 1.5437e9, 2 * 8192
+    between, peak, tflop, sent = dry_run(sequences=2)
+    assert between == pytest.approx(12 * P / 4 / 1e9, abs=0.1) and 25 < peak < 80
+    assert sent == pytest.approx((2 + 4) * P * 3 / 4 / 1e9, abs=0.1)  # one gather in bf16, one reduction in fp32
+    attention, head_again = 7 * 28 * 1536 * 8192, 2 * 1536 * 151936
+    assert tflop == pytest.approx(tokens * (6 * P + attention + head_again) / 1e12, rel=0.02)
+    between, peak, *_ = dry_run(sequences=1, ranks=1, gigabytes=24, lora_rank=16)
+    assert between == pytest.approx((2 * P + 12 * 18.5e6) / 1e9, abs=0.1) and peak < 24
+
+
 def test_a_profiler_gets_its_profile(tmp_path, coin):
     launch("-m", "cProfile", "-o", tmp_path / "profile", "sls.py", *as_arguments(coin | dict(out=tmp_path / "o")))
     assert "sample_round" in pstats.Stats(str(tmp_path / "profile")).get_stats_profile().func_profiles

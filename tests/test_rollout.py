@@ -69,6 +69,20 @@ def test_a_small_cache_changes_no_rollout(models):
     assert tokens() == roomy
 
 
+@pytest.mark.parametrize("length", [3, 60])  # the longer is read once for its group
+def test_rollouts_that_share_rows_and_part_late_are_those_sampled_alone(models, length):
+    policy, _, sampler, _ = load(models("qwen2-tied"))
+    sampler.model.chat.stop_ids = list(range(30))
+    sampler.sync(full_weights(policy, torch.float32))
+    requests = [Request(list(range(40, 40 + length + i // 2)), 10 * i, 40) for i in range(4)]
+    groups = dict(sampler.engine.generate(requests, 5, 0.05))
+    assert any(a.tokens[:3] == b.tokens[:3] and a.tokens != b.tokens for g in groups.values() for a in g for b in g)
+    for i, group in groups.items():
+        for j, sampled in enumerate(group):
+            [(_, [alone])] = sampler.engine.generate([requests[i]._replace(seed=10 * i + j)], 1, 0.05)
+            assert sampled.tokens == alone.tokens and sampled.logps == pytest.approx(alone.logps, abs=2e-3)
+
+
 def test_rope_stays_exact_at_position_8000_in_bf16(models):
     policy, _, sampler, stock = load(models("qwen2-tied"), dtype="bfloat16")
     prompt = torch.randint(256, (8000,), generator=torch.Generator().manual_seed(0)).tolist()

@@ -158,10 +158,8 @@ def model_of(bench: Settings, work: Workload) -> str | Path:
     if not work.shape:
         return work.model or bench.model
     shape = "qwen2.5-1.5b" if bench.device == "cuda" else work.shape
-    folder = (
-        Path(bench.out)
-        / f"{shape}-{work.mean_length:g}-{work.stuck:g}-{digest([bench.model, source_hash(random_models.__file__)])[:8]}"
-    )
+    origins = digest([bench.model, source_hash(random_models.__file__)])
+    folder = Path(bench.out) / f"{shape}-{work.mean_length:g}-{work.stuck:g}-{origins[:8]}"
     if not (folder / "tokenizer_config.json").exists():
         tokenizer = transformers.AutoTokenizer.from_pretrained(bench.model)
         save_rigged(folder, shape, tokenizer, work.mean_length, work.late, work.stuck)
