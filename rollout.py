@@ -256,7 +256,8 @@ class Sampler:
         try:
             yield
         except Exception as error:
-            if self.cfg.engine != "vllm" or "memory" in repr(error).lower():  # run_command has advice on that
+            has_run = "engine" in vars(self) and self.engine.passes
+            if self.cfg.engine != "vllm" or has_run or "memory" in repr(error).lower():  # run_command advises on that
                 raise
             kind = self.model.config.model_type
             sys.exit(f"vLLM cannot run this {kind} model. Use --engine torch. ({first_line(error)})")

@@ -168,7 +168,7 @@ class State:
     step: int = 0
     prompts: int = 0  # sampled so far
     demonstrations: int = 0  # trained on so far
-    closed_at: list[int] = field(default_factory=list)  # [step, prompts] when the run last ended
+    closed_at: list[int] = field(default_factory=list)  # [step, prompts] at its last end, until it samples again
     unfinished: list[Group] = field(default_factory=list)  # under --slice, waiting for the next round
     queue: list[Group] = field(default_factory=list)  # waiting for a step
     filtered: list[Group] = field(default_factory=list)  # dropped, and not yet logged
@@ -378,6 +378,7 @@ def sample_round(
         for position, row in enumerate(new, state.prompts)
     ]
     state.prompts += len(new)
+    state.closed_at = []
     if new and not state.G:
         return groups
 

@@ -113,6 +113,14 @@ class Cohort:
                 self.own[i] = F.pad(x[: len(self.row_of)], (0, 0, 0, STRETCH))
         return [branches[branch] for branch in in_order]
 
+    def shrink(self) -> None:
+        """Gives back the memory of the rollouts that have gone."""
+        kept = {row: i for i, row in enumerate(dict.fromkeys(self.row_of.values()))}
+        for i, x in enumerate(self.own):
+            self.own[i] = F.pad(x[on_device(list(kept))], (0, 0, 0, 0, 0, 0, 0, len(self.row_of) - len(kept)))
+        self.row_of = {slot: kept[row] for slot, row in self.row_of.items()}
+        self.prompt_of = [self.prompt_of[row] for row in kept]
+
     def seat(self) -> None:
         """Forgets the prompts that no row has, and gives each row a place among its prompt's queries."""
         in_use = sorted(set(self.prompt_of))

@@ -44,6 +44,8 @@ class PackDecoder:
         return [slot for cohort in self.cohorts for slot in cohort.row_of]
 
     def admit(self, slots: list[Slot]) -> None:
+        for cohort in self.cohorts if slots else ():
+            cohort.shrink()
         alike: list[list[Slot]] = []  # attention reads each row of a cohort to the end of its longest
         for slot in sorted(slots, key=lambda slot: len(slot.ids)):
             if not alike or len(slot.ids) > 1.25 * len(alike[-1][0].ids) + 2 * STRETCH:

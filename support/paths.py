@@ -38,7 +38,8 @@ class Traits(NamedTuple):
     bare_head: bool  # the logits are the last hidden state times a matrix, and no more
     caches: bool  # on the plain path: its cache gives the logits that a whole pass does
     pads: bool  # and so does a prompt that is padded on the left
-    projections: list[str]  # the linear layers that its blocks call
+    blocks: list[str]  # those that text goes through
+    projections: list[str]  # the linear layers that they call
     cached: int  # about how many numbers a token takes in a cache
     activations: int  # and saves for the backward pass
 
@@ -67,11 +68,12 @@ def twin(config: PreTrainedConfig) -> Stock:
     tables = {each.weight for each in stock.modules() if isinstance(each, nn.Embedding)}
     tables.add(getattr(stock.get_output_embeddings(), "weight", None))  # type: ignore[arg-type]
     parameters = list(stock.parameters())
-    size = max(sum(p.shape) if p in tables else p.numel() for p in parameters) + len(parameters)
+    size = max(sum(p.shape) if p in tables else p.numel() for p in parameters) + 64 * len(parameters)
     noise = torch.randn(2**17 - 1, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     noise = (noise * stock.get_input_embeddings().weight.shape[1] ** -0.5).repeat(size // len(noise) + 1)
     for i, (name, p) in enumerate(stock.named_parameters()):
-        value = noise[i:].as_strided(p.shape, (1, 1)) if p in tables else noise[i : i + p.numel()].view(p.shape)
+        own = noise[64 * i :]  # CUDA's kernels want aligned addresses
+        value = own.as_strided(p.shape, (1, 1)) if p in tables else own[: p.numel()].view(p.shape)
         is_gain = p.dim() < 2 and not name.endswith("bias")
         replace(p, value + 1 if is_gain else value, requires_grad=False)
     return stock
@@ -105,6 +107,10 @@ def examine(stock: Stock) -> Traits:
         if isinstance(module, nn.Linear | Conv1D) and any(part.isdigit() for part in name.split(".")):
             module.register_forward_hook(partial(note, name))
 
+    run: dict[str, None] = {}
+    for name, block in blocks(stock).items():
+        block.register_forward_hook(lambda *_, name=name: run.setdefault(name))
+
     ids = on_device(SEQUENCES)
     versions = [p._version for p in stock.parameters()]
     logits = stock(input_ids=ids, use_cache=False).logits
@@ -131,11 +137,11 @@ def examine(stock: Stock) -> Traits:
     caches, pads = next(works, (not why_plain, not why_plain))
     attention = "eager" if "softcap" in asked else None if why_plain else "sls"  # SDPA leaves a soft cap out
 
-    depth, H = len(blocks(stock)) or 1, stock.get_input_embeddings().weight.shape[1]
+    depth, H = len(run) or 1, stock.get_input_embeddings().weight.shape[1]
     width = getattr(text, "intermediate_size", None)
     activations = depth * (12 * H + 4 * (width if isinstance(width, int) else 4 * H))
     per_token = max(depth, len(cached)) * max(cached, default=2 * H)  # a recurrent layer's state counts as a cache
-    return Traits(why_plain, attention, bare_head, caches, pads, projections, per_token, activations)
+    return Traits(why_plain, attention, bare_head, caches, pads, list(run), projections, per_token, activations)
 
 
 def watch_attention(stock: Stock, context: int) -> tuple[list[str], list[int]]:

@@ -22,8 +22,8 @@ from support.console import RANK, WORLD
 from support.cpu import Context, product
 from support.packs import Pack, hidden
 from support.paths import traits
-from support.ranks import CUDA, DEVICE, device_bytes, gather_lists, on_device
-from support.stock import blocks, build, replace
+from support.ranks import CUDA, DEVICE, device_bytes, gather, gather_lists, on_device
+from support.stock import build, replace
 
 
 class Sequence(NamedTuple):
@@ -80,6 +80,10 @@ class Head(torch.autograd.Function):
         return grad_hidden.to(hidden.dtype), grad_weight, None, None
 
 
+def log_probs(logits: Tensor, targets: Tensor, temperature: Tensor) -> Tensor:
+    return -F.cross_entropy(logits.float() / temperature[:, None], targets, reduction="none")
+
+
 class Policy(nn.Module):
     """A language model that returns token log-probs, not logits. It is built without weights."""
 
@@ -96,7 +100,7 @@ class Policy(nn.Module):
             lora.adapt(self, self.traits.projections, lora_rank)
         for p in self.parameters():  # a frozen one stays in the compute dtype
             replace(p, p.detach().to(torch.float32 if p.requires_grad else config.dtype), p.requires_grad)
-        self.blocks: list[Any] = list(blocks(self).values())
+        self.blocks: list[Any] = list(map(self.get_submodule, self.traits.blocks))
         self.stays_gathered = False  # for a whole step
         self.kept_tokens = sys.maxsize  # how many tokens' activations fit in memory; more are recomputed
         self.kept_blocks = math.inf  # whose activations do, in the pass under way
@@ -112,7 +116,8 @@ class Policy(nn.Module):
     def plan_memory(self, gigabytes: float | None, dtype: torch.dtype) -> None:
         """Has all activations past that size recomputed. The default is half of what a GPU has left."""
         # A parameter that is trained has a gradient and two moments.
-        room = device_bytes() - sum(p.nbytes * (4 if p.requires_grad else 1) for p in self.parameters()) / WORLD
+        smallest = min(gather(device_bytes()))  # ranks that planned differently would wait for each other for ever
+        room = smallest - sum(p.nbytes * (4 if p.requires_grad else 1) for p in self.parameters()) / WORLD
         gathered = sum(p.numel() * (dtype.itemsize + 4 * p.requires_grad) for p in self.parameters())  # with gradients
         self.stays_gathered = WORLD > 1 and gathered < room / 3
         room -= gathered * self.stays_gathered
@@ -150,7 +155,9 @@ class Policy(nn.Module):
             states = self.stock.base_model(input_ids=inputs, use_cache=False).last_hidden_state.flatten(0, 1)
         else:
             logits = self.stock(input_ids=inputs, use_cache=False).logits.flatten(0, 1).index_select(0, scored)
-            return -F.cross_entropy(logits.float() / temperature[:, None], targets, reduction="none")
+            rows = max(1, Head.LOGITS // logits.shape[1])  # at a time, so that few are ever in fp32
+            parts = zip(logits.split(rows), targets.split(rows), temperature.split(rows), strict=True)
+            return torch.cat([checkpoint(log_probs, *part, use_reentrant=False) for part in parts])
         weight = self.stock.get_output_embeddings().weight
         return Head.apply(
             states.index_select(0, scored).to(weight.dtype), weight, targets[:, None], temperature[:, None]

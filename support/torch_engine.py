@@ -38,7 +38,10 @@ class TorchEngine:
         room = memory * device_bytes() - weight_bytes
         if room <= 0:  # the weights alone pass the engine's share, and one rollout at a time would take days
             room = (device_bytes() - weight_bytes) / 2
-        self.cache_tokens = int(room) // (self.traits.cached * itemsize)
+        # On the plain path, a whole batch is prefilled at once: one block's activations count too.
+        prefill = 0 if self.traits.fast else self.traits.activations // max(1, len(self.traits.blocks))
+        self.per_token = self.traits.cached + prefill
+        self.cache_tokens = int(room) // (self.per_token * itemsize)
 
     def sync(self, weights: Weights) -> None:
         called = {*map(self.stock.get_submodule, self.traits.projections), self.stock.get_output_embeddings()}
@@ -76,9 +79,9 @@ class TorchEngine:
 
         most = 0  # rollouts in the batch when it last took some in
         while decoder.slots or waiting:
-            refills = len(decoder.slots) <= most // 4  # too few are left to be worth a pass
-            waiting = self.refill(decoder, waiting, refills or self.traits.fast)
-            most = len(decoder.slots) if refills else max(most, len(decoder.slots))
+            admits = len(decoder.slots) <= most // 2  # each time costs a cohort, or on the plain path a prefill
+            waiting = self.refill(decoder, waiting, admits)
+            most = len(decoder.slots) if admits else most
             for _ in range(STRETCH):
                 slots = decoder.slots
                 draw(slots, *decoder.logits(), temperature, top_p)
@@ -90,7 +93,7 @@ class TorchEngine:
                         yield slot.request, groups.pop(slot.request)
                 if ended:
                     decoder.drop(set(ended))
-                if len(slots) - len(ended) <= (most // 4 if waiting else 0):
+                if len(slots) - len(ended) <= (most // 2 if waiting else 0):
                     break
 
     def refill(self, decoder: Decoder, waiting: list[Slot], admits: bool) -> list[Slot]:
@@ -102,7 +105,8 @@ class TorchEngine:
         rows = width = 0
         for slot in slots[: self.MAX_ROWS]:
             needed = max(width, len(slot.ids) + STRETCH)
-            if rows and (rows + 1) * needed > self.cache_tokens:
+            masks = 0 if self.traits.fast else 2 * needed**2 / self.per_token  # of that prefill, in tokens' worth
+            if rows and (rows + 1) * (needed + masks) > self.cache_tokens:
                 break
             rows, width = rows + 1, needed
         decoder.drop(set(live[rows:]))

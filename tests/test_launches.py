@@ -77,13 +77,14 @@ def dry_run(**flags):
 @slow
 def test_the_dry_run_at_the_papers_size_counts_what_the_formulas_give():
     P, tokens = 1.5437e9, 2 * 8192
-    between, peak, tflop, sent = dry_run(sequences=2)
-    assert between == pytest.approx(12 * P / 4 / 1e9, abs=0.1) and 25 < peak < 80
+    engine = 2 * P + 8192 * 28 * 2 * 256 * 2
+    sampling, peak, tflop, sent = dry_run(sequences=2)
+    assert sampling == pytest.approx((12 * P / 4 + engine) / 1e9, abs=0.1) and 25 < peak < 80
     assert sent == pytest.approx((2 + 4) * P * 3 / 4 / 1e9, abs=0.1)  # one gather in bf16, one reduction in fp32
     attention, head_again = 7 * 28 * 1536 * 8192, 2 * 1536 * 151936
     assert tflop == pytest.approx(tokens * (6 * P + attention + head_again) / 1e12, rel=0.02)
-    between, peak, *_ = dry_run(sequences=1, ranks=1, gigabytes=24, lora_rank=16)
-    assert between == pytest.approx((2 * P + 12 * 18.5e6) / 1e9, abs=0.1) and peak < 24
+    sampling, peak, *_ = dry_run(sequences=1, ranks=1, gigabytes=24, lora_rank=16)
+    assert sampling == pytest.approx((2 * P + engine + 12 * 18.5e6) / 1e9, abs=0.1) and peak < 24
 
 
 def test_a_profiler_gets_its_profile(tmp_path, coin):

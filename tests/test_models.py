@@ -28,7 +28,7 @@ from support import paths
 from support.engine import Request
 from support.model import full_weights, save_model
 from support.ranks import barrier, gather
-from support.scoring import Sequence, rescore
+from support.scoring import Head, Sequence, rescore
 
 TOKENS = [(list(range(3, 30)), list(range(40, 60)))]
 
@@ -50,6 +50,13 @@ def test_a_family_trains_samples_and_saves_as_the_stock_model_on_any_ranks(model
     assert reference.padded_logps(saved, TOKENS)[0][0].tolist() == pytest.approx(ours, abs=1e-4)
     if name != "qwen3.5-vision":  # which is saved without its tower
         assert load_file(folder / "model.safetensors").keys() == load_file(f"{models(name)}/model.safetensors").keys()
+
+
+@pytest.mark.parametrize("name", ["gemma3-vision", "gemma2", "qwen3-moe", "qwen3.5"])
+def test_in_bf16_several_micro_batches_give_nearly_the_gradient_on_any_ranks(models, name, monkeypatch):
+    monkeypatch.setattr(Head, "LOGITS", 4000)
+    policy, cfg, _, stock = load(models(name), dtype="bfloat16")
+    compare(policy, stock, stale_groups(stock, CORES[:3], drift=0), cfg, 1, tolerance=0.2)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -67,6 +67,8 @@ def test_a_small_cache_changes_no_rollout(models):
     assert min(lengths) < 30 and max(lengths) > 130
     sampler.engine.cache_tokens = 700  # rollouts must wait, and be put back as others grow
     assert tokens() == roomy
+    sampler.engine.cache_tokens, sampler.engine.MAX_ROWS = 10**6, 7  # new ones join those under way
+    assert tokens() == roomy
 
 
 @pytest.mark.parametrize("length", [3, 60])  # the longer is read once for its group

@@ -4,7 +4,8 @@
     python -m experiments.bench.dry_run --table                 # the table in docs/gpus.md
 
 The tensors have shapes and no values, and the other ranks do not exist. The code takes its CUDA branches.
-It cannot see fragmentation, the CUDA context, kernels' own workspace or the engine.
+It cannot see fragmentation, the CUDA context or kernels' own workspace. The figure for sampling is the least that will
+do: what the trainer keeps between steps, the engine's weights, and its cache for one sequence.
 """
 
 import os
@@ -30,6 +31,7 @@ from experiments.bench.random_models import SHAPES
 from run_folder import parse_flags, run_command
 from support import packs, scoring
 from support.console import WORLD, or_exit, require
+from support.lora import is_adapter
 from support.model import Model
 from support.paths import traits
 
@@ -47,7 +49,7 @@ TABLE = [  # (model, ranks, a card's GB, tokens, LoRA's rank)
     ("qwen3-4b", 1, 24, 8192, 16),
     ("qwen2.5-7b", 1, 24, 4096, 16),
 ]
-HEADER = "| Model | LoRA rank | Cards | Tokens | Between steps, GB | Peak, GB | TFLOP | Sent, GB |\n" + "|---" * 8 + "|"
+HEADER = "| Model | LoRA rank | Cards | Tokens | Sampling, GB | Training, GB | TFLOP | Sent, GB |\n" + "|---" * 8 + "|"
 
 
 @dataclass
@@ -116,7 +118,7 @@ def trace(cfg: Settings) -> str:
         meter.resize(id(storage), size)
 
     with (
-        patch.multiple(scoring, CUDA=True, device_bytes=lambda: cfg.gigabytes * 1e9),
+        patch.multiple(scoring, CUDA=True, device_bytes=lambda: cfg.gigabytes * 1e9, gather=lambda value: [value]),
         patch.multiple(sls, init_device_mesh=lambda *_: mesh, fill=lambda *_: None),
         patch.object(packs, "CUDA", True),
         patch.object(scoring.Head, "LOGITS", scoring.GPU_LOGITS),
@@ -132,8 +134,11 @@ def trace(cfg: Settings) -> str:
                 meter.peak = meter.flops = meter.sent = 0
                 sls.update(policy, optimizer, terms, state, settings)
     cards = f"{WORLD} x {cfg.gigabytes:g} GB"
-    peak = f"{meter.peak / 1e9:.1f}" + " (does not fit)" * (meter.peak > cfg.gigabytes * 1e9)
-    cells = [cfg.model, cfg.lora_rank or "", cards, f"{cfg.length:,}", f"{meter.live / 1e9:.1f}", peak]
+    weights = sum(p.numel() for name, p in policy.named_parameters() if not is_adapter(name))
+    engine = config.dtype.itemsize * (weights + cfg.length * policy.traits.cached)
+    sizes = [size / 1e9 for size in (meter.live + engine, meter.peak)]
+    cells = [cfg.model, cfg.lora_rank or "", cards, f"{cfg.length:,}"]
+    cells += [f"{size:.1f}" + " (too much)" * (size > cfg.gigabytes) for size in sizes]
     return "| " + " | ".join(map(str, [*cells, f"{meter.flops / 1e12:,.0f}", f"{meter.sent / 1e9:.1f}"])) + " |"
 
 
