@@ -147,6 +147,18 @@ def test_the_loop_adds_the_rl_term_after_pretraining_and_its_sign_sets_the_confi
     assert printed[-1]["confidence"] < without[-1]["confidence"] < flipped[-1]["confidence"]
 
 
+@pytest.mark.parametrize(("method", "sees_them"), [("supervised", False), ("mixup", False), ("mean_teacher", True)])
+def test_unlabelled_images_change_nothing_for_a_supervised_baseline(monkeypatch, method, sees_them):
+    cfg = rlgssl.configure(["--pretrain_epochs", "1", "--epochs", "1"])
+    (x, y), test = images.load_images("digits", "")
+    labelled = images.choose_labelled(y, cfg.labels)
+    monkeypatch.setattr(rlgssl, "choose_labelled", lambda y, labels: labelled)
+    changed = 5 - 3 * x
+    changed[labelled] = x[labelled]
+    before, after = (list(rlgssl.train(cfg, [(each, y), test], method, 0, 0, seed=1)) for each in (x, changed))
+    assert (before != after) == sees_them
+
+
 @pytest.mark.parametrize("flags", ["--labels 55", "--labels 5000", "--method best", "--network cnn13", "--epochs 0"])
 def test_a_bad_flag_is_named(tmp_path, flags):
     with pytest.raises(SystemExit, match=flags.split()[0]):

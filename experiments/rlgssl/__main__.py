@@ -31,6 +31,7 @@ from experiments import trials
 from experiments.rlgssl.images import SOURCES, Images, augment, choose_labelled, load_images, network
 from experiments.rlgssl.losses import (
     BASELINES,
+    LABELLED_ONLY,
     VARIANTS,
     Batch,
     Variant,
@@ -63,12 +64,12 @@ class Settings:
 
 
 @torch.no_grad()
-def error_rate(model: nn.Module, test: Images) -> float:
-    """In percent."""
+def evaluate(model: nn.Module, test: Images) -> tuple[float, float]:
+    """The error in percent, and the mean top probability."""
     model.eval()
-    predicted = torch.cat([model(x).argmax(1) for x in test[0].split(500)])
+    logits = torch.cat([model(x) for x in test[0].split(500)])
     model.train()
-    return 100 * (predicted != test[1]).float().mean().item()
+    return 100 * (logits.argmax(1) != test[1]).float().mean().item(), logits.softmax(1).amax(1).mean().item()
 
 
 def train(cfg: Any, images: list[Images], method: str, lambda1: float, lambda2: float, seed: int) -> Iterator[Json]:
@@ -87,7 +88,8 @@ def train(cfg: Any, images: list[Images], method: str, lambda1: float, lambda2: 
         order = torch.randperm(len(x), device=DEVICE)[: steps * cfg.batch_size].view(steps, -1)
         for step, unlabelled in enumerate(order, epoch * steps):
             drawn = labelled[torch.randint(len(labelled), (cfg.batch_size,), device=DEVICE)]
-            x_l, x_u, x_teacher = (augment(x[rows], source) for rows in (drawn, unlabelled, unlabelled))
+            others = drawn if method in LABELLED_ONLY else unlabelled  # even BatchNorm would learn from an image
+            x_l, x_u, x_teacher = (augment(x[rows], source) for rows in (drawn, others, others))
             with torch.no_grad():  # in training mode, so the teacher keeps BatchNorm statistics of its own
                 batch = Batch(x_l, F.one_hot(y[drawn], classes).float(), x_u, teacher(x_teacher), torch.rand(()).item())
             if guided:
@@ -102,8 +104,9 @@ def train(cfg: Any, images: list[Images], method: str, lambda1: float, lambda2: 
             follow(teacher, student, step, ema=variant.ema or not guided)
             losses.append(loss.detach())
 
-        mean_loss, confidence = torch.stack(losses).mean().item(), batch.teacher_logits.softmax(1).amax(1).mean().item()
-        line = {"epoch": epoch + 1, "test_error": error_rate(teacher, test), "student_error": error_rate(student, test)}
+        mean_loss = torch.stack(losses).mean().item()
+        test_error, confidence = evaluate(teacher, test)
+        line = {"epoch": epoch + 1, "test_error": test_error, "student_error": evaluate(student, test)[0]}
         finite = math.isfinite(mean_loss + confidence)  # the sharpening variants have no lower bound
         yield line | {"loss": mean_loss if finite else None, "confidence": confidence if finite else None}
         bar.set_postfix(test_error=f"{line['test_error']:.1f}%", refresh=False)

@@ -20,7 +20,8 @@ class Variant(NamedTuple):
     stop_gradient: bool = True
 
 
-BASELINES = ("supervised", "mixup", "mean_teacher")
+LABELLED_ONLY = ("supervised", "mixup")
+BASELINES = (*LABELLED_ONLY, "mean_teacher")
 VARIANTS = {
     "rlgssl": Variant(),
     "flipped": Variant(rl=-1.0),  # ours: R <= 0, so the printed term flattens predictions, and this sharpens them
