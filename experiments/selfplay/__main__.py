@@ -1,8 +1,8 @@
-"""A questioner and an answerer that train each other in turn, with no answer key.
+"""A questioner and an answerer that train each other, with no answer key.
 
 1. The questioner writes a question. If two of three calculator-assisted solutions agree, that is its answer.
-2. The answerer, which may use the calculator, earns the most by being right without it.
-3. The questioner earns the most for questions that the answerer can solve, but only just.
+2. The answerer tries it without the calculator, and again with the choice. It earns the most by being right unaided.
+3. The questioner earns the most for questions that the answerer solves unaided half of the time.
 
     python -m experiments.selfplay                                            # tiny models, on any machine
     python -m experiments.selfplay --questioner learning frozen --seeds 1 2 3 # does self-play help?
@@ -25,7 +25,17 @@ from tqdm import tqdm, trange
 import run_folder
 from experiments import trials
 from experiments.selfplay.calculator import calculate
-from experiments.selfplay.game import CALL, Game, Player, Question, Settings, grpo_terms, questioner_reward
+from experiments.selfplay.game import (
+    CALL,
+    QUESTIONER_PACE,
+    Game,
+    Player,
+    Question,
+    Settings,
+    answerer_terms,
+    grpo_terms,
+    questioner_reward,
+)
 from experiments.tables import cell
 from sls import Term
 from support import toy
@@ -83,14 +93,14 @@ def warm_up(game: Game) -> dict[str, torch.Tensor]:
 def describe(questions: list[Question]) -> dict[str, float | None]:
     """A round's metrics, all from 0 to 1. All but the first are over the valid questions."""
     valid = [q for q in questions if q.answer is not None]
-    attempts = [(episode, correct) for q in valid for episode, correct in zip(q.attempts, q.correct, strict=True)]
     parsed = [(q, read_question(q.text)) for q in valid]
     forms = Counter(form for _, (form, _) in parsed)
     shares = {
         "valid": [q.answer is not None for q in questions],
-        "difficulty": [bool(episode.results) or not correct for episode, correct in attempts],  # not solved unaided
-        "answered": [correct for _, correct in attempts],
-        "tool_calls": [bool(episode.results) for episode, _ in attempts],
+        "difficulty": [not attempt.correct for q in valid for attempt in q.unaided],
+        "at_the_edge": [len({attempt.correct for attempt in q.unaided}) == 2 for q in valid],
+        "answered": [attempt.correct for q in valid for attempt in q.free],
+        "tool_calls": [bool(attempt.results) for q in valid for attempt in q.free],
         "agreed_is_right": [calculate(maths) == q.answer != "error" for q, (_, maths) in parsed if maths],
     }
     metrics = {name: fmean(values) if values else None for name, values in shares.items()}
@@ -105,30 +115,30 @@ def train(game: Game, warmed: Callable[[], dict[str, torch.Tensor]], learning: b
     """Yields each round's metrics. The judge, which finds the answers, stays as the warm-up left it."""
     settings, judge = game.settings, warmed()
     game.rng.seed(game.cfg.seed)
-    questioner, answerer = (Player(game.model, game.cfg, lambda name, *_: judge[name], settings.lr) for _ in "qa")
+    rates = QUESTIONER_PACE * settings.lr, settings.lr
+    questioner, answerer = (Player(game.model, game.cfg, lambda name, *_: judge[name], lr) for lr in rates)
     yield {"round": 0, "held_out_accuracy": game.held_out_accuracy(answerer)}
 
-    bar = tqdm(total=2 * settings.steps * settings.rounds, desc="Playing", unit=" steps", leave=False, mininterval=1)
+    total = settings.steps * settings.rounds
+    bar = tqdm(total=total, desc="Playing", unit=" steps", leave=False, mininterval=1)
     examples = []
     for round_number in range(1, settings.rounds + 1):
-        seen: list[Question] = []  # by the answerer in its own turn
-        for step in range(2 * settings.steps):
+        seen: list[Question] = []
+        for _ in range(settings.steps):
             batch = game.exchange(questioner, judge.items(), answerer)
-            if learning and step < settings.steps:  # its questions share a prompt, and so are one group
+            if learning:  # its questions share a prompt, and so are one group
                 rewards = [questioner_reward(question, batch) for question in batch]
                 questioner.learn(grpo_terms([question.episode for question in batch], rewards, 1.0, game.cfg))
-            else:
-                usable = [q for q in batch if q.attempts and q.text not in game.test_problems]
-                groups = [grpo_terms(q.attempts, q.rewards, 1 / len(usable), game.cfg) for q in usable]
-                answerer.learn([term for terms in groups for term in terms])
-            if step >= settings.steps:
-                seen += batch
+            usable = [q for q in batch if q.answer is not None and q.text not in game.test_problems]
+            answerer.state.lr = settings.lr * (1 - answerer.state.step / total)
+            answerer.learn(answerer_terms(usable, game.cfg))
+            seen += batch
             bar.update()
         line = {"round": round_number, "held_out_accuracy": game.held_out_accuracy(answerer)} | describe(seen)
         tqdm.write(", ".join(f"{name} {value:.3g}" for name, value in line.items() if value is not None))
         for q in seen[-4:]:
-            attempts = [each.text for each in q.attempts]
-            examples.append({"round": round_number, "question": q.text, "answer": q.answer, "attempts": attempts})
+            attempts = {"unaided": [each.text for each in q.unaided], "free": [each.text for each in q.free]}
+            examples.append({"round": round_number, "question": q.text, "answer": q.answer} | attempts)
         yield line
     bar.close()
     write(out / "examples.jsonl", json_lines(examples))
@@ -146,7 +156,7 @@ def configure(argv: list[str] | None) -> Settings:
         (WORLD == 1, "Self-play runs in one process: start it with python, not torchrun."),
         (cfg.seeds and cfg.questioner, "--seeds and --questioner each need a value."),
         (cfg.rounds and cfg.steps, "--rounds and --steps must be above 0."),
-        (cfg.questions > 1 and cfg.group_size > 1, "--questions and --group_size must be at least 2."),
+        *((getattr(cfg, name) > 1, f"--{name} must be at least 2.") for name in ("questions", "unaided", "group_size")),
     )
     return cfg
 
@@ -164,7 +174,7 @@ def main(argv: list[str] | None = None) -> None:
             runs.setdefault(kind, []).append(trials.keep(folder, train(game, warmed, kind == "learning", folder)))
     checker.close()
 
-    panels = ["held_out_accuracy", "valid", "difficulty", "distinct", "agreed_is_right", "tool_calls"]
+    panels = ["held_out_accuracy", "at_the_edge", "difficulty", "form_remainder", "agreed_is_right", "tool_calls"]
     trials.draw(cfg.out, "Self-play", runs, "round", panels)
     before = cell([run[0]["held_out_accuracy"] for run in runs[cfg.questioner[0]]])
     after = [f"{cell([r[-1]['held_out_accuracy'] for r in runs[kind]])}% with a {kind} questioner" for kind in runs]

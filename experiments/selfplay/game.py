@@ -24,18 +24,19 @@ from support.workers import Checker
 @dataclass
 class Settings:
     model: str = "tiny"  # both players start from it: a folder, a Hub id, or tiny for the built-in one
-    questioner: list[str] = field(default_factory=lambda: ["learning"])  # or frozen, whose steps go to the answerer
+    questioner: list[str] = field(default_factory=lambda: ["learning"])  # or frozen, as the warm-up left it
     seeds: list[int] = field(default_factory=lambda: [1])  # each has its own warm-up
     warm_up_steps: int | None = None  # of SFT on the built-in task, in all roles: 1,000 for tiny, otherwise 50
     warm_up_lr: float = 0  # 0 is 2e-3 for tiny, otherwise 5e-5
-    rounds: int = 6  # in each, the questioner trains and then the answerer
-    steps: int = 12  # each player's in a round
+    rounds: int = 6  # each ends with an evaluation
+    steps: int = 40  # in a round. Both players learn from each
     questions: int = 32  # in a step
-    group_size: int = 4  # the answerer's rollouts for each question
-    lr: float = 0  # of both players; 0 is 2e-4 for tiny, otherwise 2e-6
+    unaided: int = 8  # the answerer's rollouts for each question, with no calculator
+    group_size: int = 4  # and those in which it may call one
+    lr: float = 0  # the answerer's, falling to 0; 0 is 2e-4 for tiny, otherwise 2e-6. The questioner's stays at a tenth
     max_digits: int = 8  # a question with a longer number is invalid, so that bigger numbers alone cannot win
     max_new_tokens: int = 0  # a question's or a response's limit; 0 is 64 for tiny, otherwise 256
-    eval_problems: int = 500  # of each of the built-in task's two test sets
+    eval_problems: int = 1000  # of each of the built-in task's two test sets
     out: str = "runs/selfplay"  # gets a folder for each run, and results.png
 
 
@@ -47,7 +48,8 @@ ROLES = {  # system prompts
     "assisted": f"{TOOL} You must use it. Put your final answer within \\boxed{{}}.",
     "free": f"{TOOL} Use it only if you have to. Put your final answer within \\boxed{{}}.",
 }
-MAX_CALLS, VOTES, BEST_REWARD = 3, 3, 1.6
+MAX_CALLS, VOTES = 3, 3
+QUESTIONER_PACE = 0.1  # its share of --lr. A faster one soon drops whole kinds of question
 
 
 # ---- Episodes, and their rewards -------------------------------------------------------------------------
@@ -63,6 +65,7 @@ class Episode:
     logps: list[float] = field(default_factory=list)  # of those tokens
     results: list[str] = field(default_factory=list)  # of its calls
     text: str = ""  # the whole response, once the model has ended it; empty if it was cut off
+    correct: bool = False  # whether an attempt gives the agreed answer
 
     def extend(self, tokens: list[int], logps: list[float]) -> None:
         self.own += range(len(self.tokens), len(self.tokens) + len(tokens))
@@ -74,36 +77,32 @@ class Episode:
         return term._replace(loss=lambda logp: term.loss(logp[on_device(self.own)]), clipped=None)
 
 
-def answerer_reward(episode: Episode, correct: bool) -> float:
+def answerer_reward(episode: Episode) -> float:
     calls = len(episode.results)
     if not last_box(episode.text):
         return -1.0
-    return 1 + 0.6 * max(0, 1 - calls / MAX_CALLS) if correct else 0.05 * bool(calls)
+    return 1 + 0.6 * max(0, 1 - calls / MAX_CALLS) if episode.correct else 0.05 * bool(calls)
 
 
 @dataclass
 class Question:
     episode: Episode
     answer: str | None = None  # the agreed one; None makes the question invalid
-    attempts: list[Episode] = field(default_factory=list)  # the answerer's
-    correct: list[bool] = field(default_factory=list)
+    unaided: list[Episode] = field(default_factory=list)  # the answerer's attempts with no calculator
+    free: list[Episode] = field(default_factory=list)  # and those in which it may call
 
     @property
     def text(self) -> str:
         return self.episode.text.strip()
 
-    @property
-    def rewards(self) -> list[float]:
-        return list(map(answerer_reward, self.attempts, self.correct))
-
 
 def questioner_reward(question: Question, batch: list[Question]) -> float:
+    """Highest where half of the unaided attempts are right: a group that is all right or all wrong teaches nothing."""
     if question.answer is None:
         return -1.0
-    if not any(question.correct):
-        return 0.0
+    u = fmean(attempt.correct for attempt in question.unaided)
     duplicates = sum(other is not question and other.text == question.text for other in batch) / len(batch)
-    return 1 - fmean(max(0, R) for R in question.rewards) / BEST_REWARD - duplicates
+    return min(u, 1 - u) - duplicates
 
 
 def grpo_terms(episodes: list[Episode], rewards: list[float], weight: float, cfg: sls.Settings) -> list[Term]:
@@ -113,6 +112,15 @@ def grpo_terms(episodes: list[Episode], rewards: list[float], weight: float, cfg
     advantages = [weight * A / len(episodes) for A in sls.advantages(group)]
     weighted = [each for each, A in zip(episodes, advantages, strict=True) if A]
     return list(map(Episode.masked, weighted, sls.rl_terms(group, advantages, cfg)))
+
+
+def answerer_terms(questions: list[Question], cfg: sls.Settings) -> list[Term]:
+    """Two groups for each question, so that an unaided attempt never has to compete with the calculator."""
+    terms = []
+    for question in questions:
+        for attempts in (question.unaided, question.free):
+            terms += grpo_terms(attempts, list(map(answerer_reward, attempts)), 1 / len(questions), cfg)
+    return terms
 
 
 # ---- The players and the game ----------------------------------------------------------------------------
@@ -204,10 +212,13 @@ class Game:
         for question, solutions in zip(allowed, votes, strict=True):
             if (answer := self.agreed_answer(solutions)) is not None:
                 question.answer = answer
-                question.attempts = [self.begin("free", question.text) for _ in range(self.settings.group_size)]
-        self.play(answerer.weights(), [episode for q in questions for episode in q.attempts])
+                question.unaided = [self.begin("alone", question.text) for _ in range(self.settings.unaided)]
+                question.free = [self.begin("free", question.text) for _ in range(self.settings.group_size)]
+        self.play(answerer.weights(), [episode for q in questions for episode in q.unaided], max_calls=0)
+        self.play(answerer.weights(), [episode for q in questions for episode in q.free])
         for q in questions:
-            q.correct = [bool(self.checker.check(each.text, str(q.answer)).result()) for each in q.attempts]
+            for attempt in q.unaided + q.free:
+                attempt.correct = bool(self.checker.check(attempt.text, str(q.answer)).result())
         return questions
 
     def held_out_accuracy(self, player: Player) -> float:
