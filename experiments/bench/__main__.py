@@ -68,7 +68,7 @@ WORKLOADS = {
     "hybrid": Workload(("tuned",), shape="qwen3.5-cut"),
     "lora": Workload(("lora",), shape="", model="HuggingFaceTB/SmolLM2-360M-Instruct", prompts=4),
     "ranks": Workload(("two_ranks",)),
-    "tail": Workload(("sliced",), stuck=0.1, max_new_tokens=1024, rounds=12),
+    "tail": Workload(("sliced",), stuck=0.1, max_new_tokens=1024, rounds=10),
 }
 OURS: dict[str, Json] = {
     "ours": {},
