@@ -46,10 +46,12 @@ def save_rigged(folder: Path, name: str, tokenizer: Any, mean_length: float, lat
     model = transformers.AutoModelForCausalLM.from_config(config)
     embedding, norm, H = model.model.embed_tokens.weight, model.model.norm.weight, config.hidden_size
     for block in model.model.layers:  # the blocks do all their work, but barely move the residual stream
-        size = 1e-6 if hasattr(block, "post_feedforward_layernorm") else 0.01  # which must be under that norm's eps
         for path, output in block.named_modules():
             if path.endswith(("o_proj", "out_proj", "down_proj")):
-                output.weight.mul_(size)[:3] = 0
+                output.weight.mul_(0.01)[:3] = 0
+        if hasattr(block, "post_feedforward_layernorm"):  # Gemma's norms come last, and multiply by 1 + weight
+            for last in (block.post_attention_layernorm, block.post_feedforward_layernorm):
+                last.weight.fill_(-0.99)[:3] = -1
 
     # Channel 0 dominates every embedding, so it is 1 after the last norm, and acts as a bias on the logits.
     embedding[:, :3] = torch.tensor([8.0, 0, 0])
