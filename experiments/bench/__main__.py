@@ -137,7 +137,7 @@ def take_timing(bench: Settings, name: str, side: str, repeat: int) -> Json:
     sizes = dict(batch_size=work.rounds * work.prompts, rollout_batch=work.prompts, group_size=work.G)
     files = dict(data=[f"{scratch}/warm_up.jsonl", f"{scratch}/timed.jsonl"], mix="curriculum", out=f"{scratch}/run")
     rest = dict(max_new_tokens=work.max_new_tokens, alpha=work.alpha, seed=repeat, engine=bench.engine)
-    rest |= OURS.get(side, {})
+    rest |= {"lr": 1e-12} | OURS.get(side, {})  # a real rate would lengthen a rigged model's rollouts at each step
     cfg = sls.configure({"model": str(model_of(bench, work)), "save_minutes": math.inf, **sizes, **files, **rest})
     if side in OURS:
         result = time_evaluation(cfg, rows) if "generate" in work.peers else time_training(cfg, warm_up, rows)
