@@ -39,20 +39,21 @@ FILLER = Sequence([0], [0])  # scored at weight 0, it keeps an idle rank in FSDP
 class Head(torch.autograd.Function):
     """log softmax(hidden @ weight.T / temperature)[target], a slice of the vocabulary at a time.
 
-    The [S, V] logits never exist at once: the backward pass computes each slice again.
+    A long sequence's [S, V] logits never exist at once: the backward pass computes again each slice that is not kept.
     """
 
     LOGITS = GPU_LOGITS if CUDA else 2**21  # in a slice: enough to fill a GPU, or to stay in a CPU's cache
+    KEPT = 0 if CUDA else 10  # slices. A GPU is shorter of memory than of arithmetic
 
     @staticmethod
     def slices(
-        hidden: Tensor, weight: Tensor, targets: Tensor, temperature: Tensor
+        hidden: Tensor, weight: Tensor, targets: Tensor, temperature: Tensor, kept: list[Tensor]
     ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         """For each slice: its rows of the weight, its logits, each target's column, and whether that is in it."""
         width = max(1, Head.LOGITS // (256 * len(hidden))) * 256
         for start in range(0, len(weight), width):
             rows = slice(start, start + width)
-            logits = product(hidden, weight[rows]).float().div_(temperature)  # [S, width]
+            logits = kept.pop(0) if kept else product(hidden, weight[rows]).float().div_(temperature)  # [S, width]
             column = (targets - start).clamp(0, logits.shape[1] - 1)
             yield rows, logits, column, column == targets - start
 
@@ -60,7 +61,10 @@ class Head(torch.autograd.Function):
     def forward(ctx: Context, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: Tensor) -> Tensor:
         chosen = torch.zeros_like(temperature)  # [S, 1], like targets
         log_total = torch.full_like(temperature, -torch.inf)
-        for _, logits, column, here in Head.slices(hidden, weight, targets, temperature):
+        ctx.kept = []
+        for _, logits, column, here in Head.slices(hidden, weight, targets, temperature, []):
+            if len(ctx.kept) < Head.KEPT and hidden.requires_grad:
+                ctx.kept.append(logits)
             chosen = torch.where(here, logits.gather(1, column), chosen)
             log_total = torch.logaddexp(log_total, logits.logsumexp(1, keepdim=True))
         ctx.save_for_backward(hidden, weight, targets, temperature, log_total)
@@ -71,7 +75,7 @@ class Head(torch.autograd.Function):
         hidden, weight, targets, temperature, log_total = ctx.saved_tensors
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for rows, logits, column, here in Head.slices(hidden, weight, targets, temperature):
+        for rows, logits, column, here in Head.slices(hidden, weight, targets, temperature, ctx.kept):
             slope = logits.sub_(log_total).exp_().scatter_add_(1, column, -here.float())  # softmax - one-hot
             slope = slope.mul_(-grad[:, None] / temperature).to(weight.dtype)
             grad_hidden += product(slope, weight[rows].T)

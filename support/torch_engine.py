@@ -7,9 +7,10 @@ import random
 from collections import Counter, defaultdict
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from support.cohorts import STRETCH, ranks_among_equals
+from support.cohorts import STRETCH
 from support.cpu import packed
 from support.decoders import Decoder, PackDecoder, StockDecoder
 from support.engine import Request, Rollout, Sampled, Slot, Weights
@@ -17,6 +18,8 @@ from support.model import Model
 from support.paths import traits
 from support.ranks import device_bytes, on_device
 from support.stock import build, tensors
+
+BLOCK = 128  # tokens. Most vocabularies are a multiple of it
 
 
 class TorchEngine:
@@ -60,7 +63,7 @@ class TorchEngine:
         """Gives all memory back to the trainer. The next sync wakes the engine."""
         self.sync([(name, torch.empty(0)) for name in self.places])
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def generate(self, requests: list[Request], n: int, temperature: float, top_p: float = 1.0) -> Sampled:
         """Yields (a request's index, its n rollouts) as each request finishes."""
         groups = {i: [Rollout() for _ in range(request.rollouts(n))] for i, request in enumerate(requests)}
@@ -123,6 +126,26 @@ def stream(seed: int, used: int) -> random.Random:
     return rng
 
 
+def quantiles(probs: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
+    """For each share, the token at which its row's cumulative distribution passes it: one random number, not V.
+
+    It finds a block of tokens first, since a running sum of all V in fp64 would be a tenth of a pass.
+    """
+
+    def search(masses: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """(Which mass each share falls in, and how far into it.) A mass of 0 is never chosen."""
+        edges = F.pad(masses.cumsum(1, dtype=torch.float64), (1, 0))
+        points = shares.clamp(max=1 - 2**-50) * edges[:, -1:]
+        found = torch.searchsorted(edges, points, right=True).clamp(1, masses.shape[1]) - 1  # in range even for NaN
+        low, high = edges.gather(1, found), edges.gather(1, found + 1)
+        return found[:, 0], (points - low) / (high - low)
+
+    V = probs.shape[1]
+    blocks = (F.pad(probs, (0, -V % BLOCK)) if V % BLOCK else probs).unflatten(1, (-1, BLOCK))
+    block, rest = search(blocks.sum(2)[rows], shares[:, None])
+    return (block * BLOCK + search(blocks[rows, block], rest)[0]).clamp(max=V - 1)
+
+
 def draw(slots: list[Slot], logits: Tensor, rows: list[int], temperature: float, top_p: float) -> None:
     """Adds a token to each rollout, from its row of the logits."""
     logits, own = logits.float(), on_device(rows)  # [rows, V], [B]
@@ -131,13 +154,8 @@ def draw(slots: list[Slot], logits: Tensor, rows: list[int], temperature: float,
         descending, order = probs.sort(1, descending=True)
         kept = descending * (descending.cumsum(1) - descending < top_p)
         probs = probs.scatter(1, order, kept / kept.sum(1, keepdim=True))
-    if temperature:  # invert the cumulative distribution: one random number a token, not V of them
-        cumulative = probs.cumsum(1, dtype=torch.float64)
-        turns = ranks_among_equals(rows)
-        turn, draws = on_device(turns), cumulative.new_zeros(len(probs), max(turns) + 1)
-        draws[own, turn] = on_device([slot.rng.random() for slot in slots], torch.float64)
-        tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[own, turn]
-        tokens.clamp_(max=probs.shape[1] - 1)
+    if temperature:
+        tokens = quantiles(probs, own, on_device([slot.rng.random() for slot in slots], torch.float64))
     else:
         tokens = logits.argmax(1)[own]
     logps = probs[own, tokens].log_()

@@ -35,6 +35,7 @@ def compare(policy, stock, groups, cfg, budget, tolerance=1e-5):
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "wide"])
 def test_the_gradient_is_the_plain_one_at_any_token_budget(models, name, monkeypatch):
     monkeypatch.setattr(Head, "LOGITS", 1000)  # three slices of the vocabulary
+    monkeypatch.setattr(Head, "KEPT", 1)
     policy, cfg, _, stock = load(models(name), temperature=0.7)
     groups = stale_groups(stock, CORES, cfg.temperature)
     groups[4].demo = []

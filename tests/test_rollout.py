@@ -23,7 +23,7 @@ from experiments.bench import reference
 from support.engine import Request
 from support.model import full_weights, weight_files
 from support.scoring import Sequence, rescore
-from support.torch_engine import TorchEngine
+from support.torch_engine import TorchEngine, quantiles
 
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "wide"])
@@ -145,3 +145,16 @@ def test_a_gross_gap_stops_the_run_at_once_and_a_small_one_only_if_it_lasts(gaps
         sampler.checked_gap(gap)
     with pytest.raises(SystemExit, match="not running the same model") if stops else contextlib.nullcontext():
         sampler.checked_gap(gaps[-1])
+
+
+@pytest.mark.parametrize("V", [3, 128, 1000])
+def test_a_token_is_drawn_where_the_whole_cumulative_distribution_passes_its_number(V):
+    rng = torch.Generator().manual_seed(V)
+    probs = (4 * torch.randn(5, V, generator=rng)).softmax(1) * (torch.rand(5, V, generator=rng) < 0.3)
+    probs[:, V // 2] += 0.01
+    rows, shares = torch.randint(5, (500,), generator=rng), torch.rand(500, generator=rng, dtype=torch.float64)
+    shares[:20] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64).repeat(10)
+    tokens = quantiles(probs, rows, shares)
+    cumulative = probs[rows].double().cumsum(1)
+    assert (probs[rows, tokens] > 0).all()
+    assert torch.equal(tokens[20:], (cumulative <= shares[:, None] * cumulative[:, -1:]).sum(1)[20:])

@@ -121,7 +121,7 @@ def trace(cfg: Settings) -> str:
         patch.multiple(scoring, CUDA=True, device_bytes=lambda: cfg.gigabytes * 1e9, gather=lambda value: [value]),
         patch.multiple(sls, init_device_mesh=lambda *_: mesh, fill=lambda *_: None),
         patch.object(packs, "CUDA", True),
-        patch.object(scoring.Head, "LOGITS", scoring.GPU_LOGITS),
+        patch.multiple(scoring.Head, LOGITS=scoring.GPU_LOGITS, KEPT=0),
         patch.object(torch.UntypedStorage, "resize_", resized),
         patch.object(torch.Tensor, "item", lambda _: 1.0),  # there are no values to read
         patch("torch._subclasses.FakeTensor.tolist", lambda tensor: [1.0] * len(tensor)),
