@@ -4,7 +4,7 @@ SETUP := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/ready)
 # These two never install anything: they use .venv if it is there, and otherwise the python3 on your PATH.
 INSTALLED := $(if $(SETUP),$(if $(wildcard .venv/ready),$(PYTHON),python3),$(PYTHON))
 
-.PHONY: setup demo test test-slow test-vllm gpu-check lint
+.PHONY: setup demo example test test-slow test-vllm gpu-check lint
 
 setup: $(SETUP)
 
@@ -12,6 +12,14 @@ demo: $(SETUP)
 	rm -rf runs/demo
 	$(PYTHON) sls.py --preset demo
 	$(PYTHON) -m experiments.plot runs/demo
+
+example: $(SETUP)
+	rm -rf runs/example
+	$(PYTHON) -m examples.lineup runs/lineup
+	$(PYTHON) sls.py --model HuggingFaceTB/SmolLM2-135M-Instruct --reward examples/lineup.py --out runs/example \
+		--data runs/lineup/train.jsonl --bench runs/lineup/test.jsonl \
+		--batch_size 8 --max_new_tokens 16 --lr 1e-4 --lr_decay linear --steps 60 --eval_every 10
+	$(PYTHON) -m experiments.plot runs/example
 
 test: $(SETUP)
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 -m "not slow and not vllm"

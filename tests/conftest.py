@@ -57,7 +57,7 @@ def checkout(tmp_path):
     """A copy of the source, to edit."""
     from helpers import ROOT
 
-    for folder in ("experiments", "support"):
+    for folder in ("examples", "experiments", "support"):
         shutil.copytree(ROOT / folder, tmp_path / "checkout" / folder)
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tmp_path / "checkout")

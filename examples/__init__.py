@@ -1,0 +1,1 @@
+"""Tasks of your own, written as you would write them."""
