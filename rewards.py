@@ -14,7 +14,7 @@ from typing import NamedTuple
 from support.answers import same_answer
 from support.console import users_traceback
 from support.rows import Row
-from support.solutions import last_box
+from support.solutions import given_answer, last_box
 from support.workers import Checker, Verifier, serve_verifier
 
 TAGS = ("<think>", "</think>", "<answer>", "</answer>")
@@ -23,8 +23,8 @@ WORKER = "import sys; sys.path.insert(0, sys.argv[1]); import rewards; rewards.s
 
 def core_reward(response: str, row: Row) -> float:
     """r, Eq. 6. The Checker has a faster way to this very result: for another, give a Reward its own `core`."""
-    box = last_box(response)
-    return float(bool(box and same_answer(box, row.answer)))
+    answer = given_answer(response, row)
+    return float(bool(answer and same_answer(answer, row.answer)))
 
 
 def format_reward(response: str, label: str = "") -> float:

@@ -15,9 +15,9 @@ from support.cells import MAX_TEXT, REASONING, Cells, conversation, merged, text
 from support.choices import Choices, choices, ways_that_fit
 from support.console import or_exit
 from support.formats import suffix
-from support.rows import Notes, Row, Turn, all_text
+from support.rows import Notes, Row, Turn, other_form
 from support.solutions import MARKED, boxed_answer, is_prose, last_box, stated_answer
-from support.sources import folder_summary, records
+from support.sources import folder_summary, local_files, records
 
 TYPES = (
     "Algebra", "Geometry", "Number Theory", "Combinatorics", "Primary Math",
@@ -37,10 +37,9 @@ OPTION_COLUMNS = [list("abcdefghij"), ["opa", "opb", "opc", "opd"]] + [
     for word, gap, labels in product(("option", "choice"), ("_", " ", ""), ("abcdefghij", "123456789"))
 ]
 ERROR_CELL = re.compile(r"#[^\s#]+[!?]|#N/?[ADV]|#{3,}|Err:\d+")  # a spreadsheet's, in any language
-OTHER_FORMS = re.compile(r'####(?:(?=["\'`]| ?[<\[{])|(?<=after ####))|<answer>|Answer:(?= ?[$<\[])')
 PLACEHOLDERS = ("proof", "notfound")  # NuminaMath's, for a problem with no answer to check
 DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,\d{1,2}")
-THOUSANDS_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+THREE_PLACES = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # decimals or thousands
 Offer = tuple[Row, list[str]]  # a row, and the solutions that might become its demonstration
 
 
@@ -89,8 +88,8 @@ def read_rows(
 
     @cache
     def has_decimal_commas() -> bool:
-        is_table = suffix(Path(source)) in (".csv", ".tsv", ".txt")  # elsewhere, 1,5 is a list
-        return is_table and any(DECIMAL_COMMA.fullmatch(answer) for _, answer in answers())
+        is_table = {".csv", ".tsv", ".txt"} & set(map(suffix, local_files(source, split)))  # elsewhere, 1,5 is a list
+        return bool(is_table) and any(DECIMAL_COMMA.fullmatch(answer) for _, answer in answers())
 
     seen: dict[str, None] = {}  # every column so far
     used: dict[str, None] = {}
@@ -107,14 +106,16 @@ def read_rows(
                     if boxes
                     else as_written(row_id, cells, columns)
                 )
-                if boxes and THOUSANDS_POINT.fullmatch(offer[0].answer) and has_decimal_commas():
-                    raise Unusable("an answer like 2.400 may be 2400 or 2.4, since others have a decimal comma")
+                if boxes and THREE_PLACES.fullmatch(offer[0].answer) and has_decimal_commas():
+                    raise Unusable(
+                        "an answer like 2.400 or 2,400 may be 2400 or 2.4, as others have a decimal comma"
+                    )
             except Unusable as reason:
                 notes.add(f"left out: {reason}", Row(row_id, "", "", "", ""))
                 continue
         usable += 1
         if boxes and (form := other_form(offer[0])):
-            notes.add(f"of them ask for the answer {form}, and the reward reads only a \\boxed{{}} one", offer[0])
+            notes.add(f"of them ask for the answer {form}, which counts if there is no box", offer[0])
         yield offer
     if not seen:
         sys.exit(f"{source} has no rows.")
@@ -132,13 +133,6 @@ def read_rows(
         + f"; {'not used' if boxes else 'only in row.extra'}: {', '.join(unused)}" * bool(unused)
     )
     notes.read += filter(None, [folder_summary(source, split), summary])
-
-
-def other_form(row: Row) -> str:
-    """How the prompt asks for its answer to be given, if that is not in a box."""
-    asked = all_text(row)
-    found = OTHER_FORMS.search(asked) if "boxed" not in asked else None
-    return f"with {found[0]}" if found else ""
 
 
 def to_row(

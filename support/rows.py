@@ -15,6 +15,7 @@ from support.console import say
 from support.files import Json, cache_folder, digest, locked, read_sealed, replacing, write_sealed
 
 OPTION = re.compile(r"(?m)^ *\(?([A-J])[).:] *(\S.*)$")  # on a line of its own, after its letter
+OTHER_FORMS = re.compile(r'####(?:(?=["\'`]| ?[<\[{])|(?<=after ####))|<answer>|Answer:(?= ?[$<\[])')
 Turn = dict[str, str]  # a role and its content
 
 
@@ -93,3 +94,10 @@ def question(row: Row) -> str:
 def question_and_answer(row: Row) -> tuple[str, str]:
     """Rows that share these are one problem. An option counts by its text, not by its letter."""
     return question(row), dict(OPTION.findall(row.problem)).get(row.answer, row.answer) + json.dumps(row.extra)
+
+
+def other_form(row: Row) -> str:
+    """How the prompt asks for its answer to be given, if that is not in a box."""
+    asked = all_text(row)
+    found = OTHER_FORMS.search(asked) if "boxed" not in asked else None
+    return f"with {found[0]}" if found else ""

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 
+from support.rows import Row, other_form
+
 BARE = r"-?\d+(?:\.\d+)?(?=[.,]?(?:\s|\$|\\[\])]|$))|(?<=\s)[A-Za-z](?=\$)"  # what \boxed takes with no braces
 # A box, a bare box, an escaped brace, a line break, a brace. Patterns that begin with plain characters scan fast.
 BOX_TOKEN = re.compile(rf"\\(?:(?P<box>(?:boxed|fbox)\s*\{{)|boxed\s*(?P<bare>{BARE})|[{{}}]|\\(?!boxed))|\{{|\}}")
@@ -62,6 +64,11 @@ def stated_answer(solution: str) -> str:
     ending = solution.removesuffix("</answer>").rstrip()[-300:]
     stated = STATED.findall(ending)
     return stated[-1].strip("* ").removesuffix(".").strip("* ") if stated else ""
+
+
+def given_answer(response: str, row: Row) -> str:
+    """What is graded: the last box. With none, a response to a problem that asks for another form may use that."""
+    return last_box(response) or (stated_answer(response.strip()) if other_form(row) else "")
 
 
 def without_marks(solution: str) -> str:

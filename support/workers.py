@@ -21,7 +21,7 @@ from support.answers import same_answer
 from support.console import LOCAL_WORLD, users_traceback
 from support.files import ROOT
 from support.rows import Row
-from support.solutions import last_box
+from support.solutions import given_answer, last_box
 
 CHECK_SECONDS = 5  # of CPU time, so that a verdict does not depend on how busy the machine is
 WAIT_SECONDS = 60  # on the clock, for a verifier that sleeps or waits for another program
@@ -55,13 +55,17 @@ class Checker:
         """The response's core reward."""
         if self.verifier:
             return self.pool.submit(self._verify, self.verifier, response, row)
-        return self.check(response, row.answer)
+        return self.compare(given_answer(response, row), row.answer)
 
     def check(self, response: str, gold: str) -> Future[float | None]:
-        """Is the response's last box the gold answer? Each pair is checked once, and two integers need no worker."""
+        """Is the response's last box the gold answer?"""
+        return self.compare(last_box(response) or "", gold)
+
+    def compare(self, answer: str, gold: str) -> Future[float | None]:
+        """Each pair is checked once, and two integers need no worker."""
         if not self.self_test or self.self_test.result() is not True:
             sys.exit(BROKEN)
-        return self.submit(last_box(response) or "", gold.strip())
+        return self.submit(answer, gold.strip())
 
     def _submit(self, answer: str, gold: str) -> Future[float | None]:
         if answer and answer != gold and not all(re.fullmatch(r"0|-?[1-9][0-9]*", x) for x in (answer, gold)):

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from helpers import SHARED, needs_shared, read_lines
 
+import rewards
 from support.layouts import Columns, read_rows
-from support.rows import Notes
+from support.rows import Notes, Row
 from support.solutions import last_box
 from support.workers import Checker
 
@@ -31,7 +32,8 @@ SAME = [
     (r"\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}"), (r"\mathbf{42}", "42"),
     (r"\boxed{7}", "7"), ("52_{8}", "52_8"), (r"\text{no solution}", "No solution"), (r"2 \pi r", r"2r\pi"),
     (r"\text{(B) Vitamin D}", "B"), (r"\text{(B) not enough information}", "B"), (r"4:30 \text{ PM}", "04:30"),
-    (r"5\text{ m}", "5 m"), ("5 liters", "5 L"), ("5", "5 ml"), ("12", "£12"), (r"\text{€}12.50", "12.5"),
+    (r"5\text{ m}", "5 m"), ("5 liters", "5 L"), ("5", "5 ml"),
+    ("5", "5 m"), ("20", "20 g"), ("5m", "5 m"), ("12", "£12"), (r"\text{€}12.50", "12.5"),
     ("1.5", "1 1/2"), (r"-2\frac{3}{4}", "-2 3/4"), ("3/2", "1 1/2 cups"), ("1.5", "1½"), ("0.25", "¼"),
     ("4", "\uff14"), (r"1 \text{ or } 5", "1,5"), (r"\pm 2", "-2,2"),
     ("1007", "1 007"), ("1.5", "1,5"), ("5, 1", "1,5"), ("1234.5", "1.234,5"), ("1234.5", "1\xa0234,5"), ("16", "2⁴"),
@@ -49,7 +51,7 @@ SAME = [
     (r"5\text{ J}", r"5\text{ joules}"), ("5 red apples", "5 apples"), (r"\frac{M}{2m}", r"\frac{M}{m} / 2"),
 ]  # fmt: skip
 DIFFERENT = [
-    ("3", r"3\sqrt{2}"), ("2ab", "2bc"), ("5", "5m"), ("2", "2h"), ("4", "4 s"), ("(2,1)", "(1,2)"), ("[1,2]", "[1,2)"),
+    ("3", r"3\sqrt{2}"), ("2ab", "2bc"), ("5", "5m"), ("2", "2h"), ("4", "4s"), ("(2,1)", "(1,2)"), ("[1,2]", "[1,2)"),
     (r"2^{-98}", r"2^{-99}"), (r"\frac{1}{2003!}", r"\frac{1}{2004!}"), ("0", "1e-8"), ("4.6e33", "4.5e33"),
     (r"(1, 10^{-20})", r"(1, 10^{-21})"), ("0.33", r"\frac13"), ("3.14", r"\pi"), ("10^{30}+1", "10^{30}"),
     (r"7 \text{ or maybe 8}", "7"), (r"7 \text{ or more}", "7"), (r"0 \text{ is impossible}", "0"), ("7 or 8", "7"),
@@ -59,7 +61,8 @@ DIFFERENT = [
     ("seat", r"\text{east}"), ("Matra", "Marta"), ("on", "no"), ("200,100", "100,200"), ("52_9", "52_8"),
     ("1, 2", "1, 2, 3"), ("x > 7", "7"), (r"\pm 3", "3"), (r"x \neq 7", "7"), (r"7 \text{ (or eight)}", "7"),
     (r"3\text{ AM}", r"3\text{ PM}"), ("2", "2 sin x"), ("2:15", "4:30"), ("(A) is wrong", "A"), ("A. or D", "A"),
-    (r"3 \text{ Million}", "3"), (r"5\text{ cm}", "5 m"), (r"2\text{ cm}", "2 n"), ("11/2", "1 1/2"), ("5 oz", "5 lb"),
+    (r"3 \text{ Million}", "3"), (r"5\text{ cm}", "5 m"), (r"2\text{ cm}", "2 n"),
+    ("2", "2 n"), ("6", "5 m"), ("11/2", "1 1/2"), ("5 oz", "5 lb"),
     ("8", "1 007"), ("1.234", "1,234"), ("1,2,2", "1,1,2"), ("2", "2,0"), ("1", "1,5"), ("1.5", "1, 5"), ("24", "2⁴"),
     ("5(2)", "7"), ("(5)(2)", "7"), ("y=1, x=2", "x=1, y=2"), ("2, 1", "a=1, b=2"), ("2 + 2 = 5", "5"),
     ("x=1=y=5", "5"), ("x_1 = 5", "x_2 = 5"), ("1 h 50 min", "2 h 25 min"), ("3h20m", "2h30m"),
@@ -165,3 +168,19 @@ def test_changing_any_one_number_of_a_gold_answer_makes_it_wrong(checker, name):
             changed = gold[: number.start()] + other + gold[number.end() :]
             verdicts[changed, gold] = checker.check(f"\\boxed{{{changed}}}", gold)
     assert len(verdicts) > 20 and [pair for pair, verdict in verdicts.items() if verdict.result()] == []
+
+
+@pytest.mark.parametrize(
+    ("request_", "response", "reward"),
+    [
+        ('Give the answer after "####".', "2 + 3\n#### 5\n", 1),
+        ('Give the answer after "####".', "5 is near.\n#### 6", 0),
+        ('Give the answer after "####".', "\\boxed{6}\n#### 5", 0),
+        ("End with Answer: $Answer", "So.\nAnswer: 5", 1),
+        ("Use <answer> tags.", "<answer>\n5\n</answer>", 1),
+        ("", "#### 5", 0),
+    ],
+)
+def test_a_response_with_no_box_may_answer_in_the_form_that_its_problem_asks_for(checker, request_, response, reward):
+    row = Row("", f"What is 2 + 3? {request_}", "5", "", "")
+    assert checker.grade(response, row).result() == rewards.core_reward(response, row) == reward

@@ -256,10 +256,11 @@ def test_a_list_inside_one_object_is_read(tmp_path, prepared):
         assert len(prepared(tmp_path / "a.json")[0]) == 2
 
 
-@pytest.mark.parametrize(("other", "kept"), [("1,5", ["1,5"]), ("1.5", ["2.400", "1.5"])])
-def test_a_point_that_may_mark_thousands_is_not_read_as_a_decimal_one(tmp_path, prepared, other, kept):
-    (tmp_path / "a.csv").write_text(f"problem;answer\np;2.400\nq;{other}\n")
-    rows, notes = prepared(tmp_path / "a.csv")
+@pytest.mark.parametrize("source", ["a.csv", ""])
+@pytest.mark.parametrize(("other", "kept"), [("1,5", ["1,5"]), ("1.5", ["2.400", "3,142", "1.5"])])
+def test_a_mark_that_may_be_for_decimals_or_thousands_is_not_guessed(tmp_path, prepared, source, other, kept):
+    (tmp_path / "a.csv").write_text(f"problem;answer\np;2.400\npi;3,142\nq;{other}\n")
+    rows, notes = prepared(tmp_path / source)
     assert [row.answer for row in rows] == kept and ("2400 or 2.4" in str(notes)) == (len(kept) == 1)
 
 
