@@ -135,9 +135,8 @@ class Study:
             rows = [row for _, row in islice(toy.records("easy", "train"), 6400)]
             self.validation, *self.tests = "builtin:easy:validation", "builtin:easy", "builtin:hard"
             start = trial_folder(f"{name}/start", cfg, START, __file__) / "sft"
-            keep(
-                start.parent, (pool.submit(run, START | {"seed": 2, "out": out}, math.inf).result() for out in [start])
-            )
+            stages = [START | {"seed": 2, "out": start}]
+            keep(start.parent, (pool.submit(run, flags, math.inf).result() for flags in stages))
             self.start = str(start / "model")
         for condition in self.task.conditions:
             own = under(condition, rows)

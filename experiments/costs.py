@@ -3,6 +3,8 @@
 python -m experiments.costs --data gsm8k_train.jsonl --responses graded.jsonl
 """
 
+import csv
+import gzip
 import json
 import os
 import random
@@ -15,9 +17,12 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
 
+import openpyxl
+import pyarrow.parquet
 import transformers
 
 import data
+from examples import lineup
 from experiments.bench.random_models import SHAPES
 from run_folder import parse_flags, run_command
 from support import toy
@@ -31,7 +36,7 @@ from support.workers import Checker
 
 @dataclass
 class Settings:
-    only: list[str] = field(default_factory=lambda: ["memory", "rows", "grading", "model"])  # which measurements
+    only: list[str] = field(default_factory=lambda: list(MEASUREMENTS))  # which measurements
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for start-up, a sync, a save and a resume
     data: str = data.GSM8K  # repeated, with a number added to each problem, to make large files
     responses: str | None = None  # real rows of {response, answer}; the data's solutions if not given
@@ -86,6 +91,45 @@ def many_rows(cfg: Settings, out: Path) -> None:
             measure(f"one tiny step on {count:,} rows, {cache} cache", *step, "--out", out / f"{cache}{count}")
 
 
+def layouts(cfg: Settings, out: Path) -> None:
+    real = sample_rows(cfg)
+    for count in (1_000, 40_000):
+        table = [(f"{i}. {row.problem}", row.answer, row.solution) for i, row in enumerate(islice(cycle(real), count))]
+        with gzip.open(out / "table.csv.gz", "wt", 1, newline="") as file:
+            csv.writer(file, delimiter=";").writerows([("Problem", "Answer", "Solution"), *table])
+        book = openpyxl.Workbook()
+        for line in [("Problem", "Answer", "Solution"), *table]:
+            book.active.append(line)
+        book.save(out / "table.xlsx")
+        verl = [{"prompt": [{"role": "user", "content": p}], "reward_model": {"ground_truth": a}} for p, a, _ in table]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(verl), out / "verl.parquet")
+        turns = ([{"from": "human", "value": p}, {"from": "gpt", "value": solution}] for p, _, solution in table)
+        write_rows(out / "sharegpt.jsonl", ({"conversations": each} for each in turns))
+        choices = ({"question": p, "choices": [f"{a}{'0' * i} kg" for i in range(4)], "answer": 0} for p, a, _ in table)
+        write_rows(out / "choices.jsonl", choices)
+        for name in ("table.csv.gz", "table.xlsx", "verl.parquet", "sharegpt.jsonl", "choices.jsonl"):
+            measure(f"data.py on {count:,} rows of {name}", "data.py", out / name)
+
+
+def own_task(cfg: Settings, out: Path) -> None:
+    reward = ["--reward", lineup.__file__]
+    for count in (1_000, 40_000):
+        rows = [row | {"response": row["solution"]} for row in islice(lineup.puzzles(5), count + 100)]
+        file, test = write_rows(out / "own.jsonl", rows[100:]), write_rows(out / "own_test.jsonl", rows[:100])
+        measure(f"data.py on {count:,} rows, own verifier", "data.py", file, *reward)
+        grade = ["eval.py", "--responses", file, *reward, "--out", out / "graded"]
+        measure(f"eval.py on {count:,} responses, own verifier", *grade)
+        step = ["sls.py", "--model", "tiny", "--data", file, "--bench", test, *reward, "--max_new_tokens", 4]
+        measure(f"one tiny step on {count:,} rows, with a --bench", *step, "--steps", 1, "--out", out / f"own{count}")
+    flags = ["--model", cfg.model, "--max_new_tokens", 16, *reward]
+    for i, more in enumerate(("", "--kl 0.1", "--lora_rank 16", "--keep_every 1")):
+        steps = ["--data", file, "--batch_size", 8, "--steps", 2, "--out", out / f"option{i}"]
+        measure(f"two steps {more}", "sls.py", *flags, *steps, *more.split())
+    for top_p in (1, 0.9):
+        score = ["--bench", test, "--top_p", top_p, "--out", out / "graded"]
+        measure(f"eval.py on 100 problems, --top_p {top_p}", "eval.py", *flags, *score)
+
+
 def grading(cfg: Settings, out: Path) -> None:
     if cfg.responses:
         real = [Cells(record, {}).record for _, record in records(cfg.responses, "test", ("response",))]
@@ -109,7 +153,14 @@ def saving(cfg: Settings, out: Path) -> None:
     print(f"| a sync | {first['time_sync']:.2f} | |\n| a save | {second['time_save']:.1f} | |")
 
 
-MEASUREMENTS = {"memory": long_sequences, "rows": many_rows, "grading": grading, "model": saving}
+MEASUREMENTS = {
+    "memory": long_sequences,
+    "rows": many_rows,
+    "layouts": layouts,
+    "grading": grading,
+    "task": own_task,
+    "model": saving,
+}
 
 
 def main() -> None:

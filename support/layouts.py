@@ -107,9 +107,7 @@ def read_rows(
                     else as_written(row_id, cells, columns)
                 )
                 if boxes and THREE_PLACES.fullmatch(offer[0].answer) and has_decimal_commas():
-                    raise Unusable(
-                        "an answer like 2.400 or 2,400 may be 2400 or 2.4, as others have a decimal comma"
-                    )
+                    raise Unusable("an answer like 2.400 or 2,400 may be 2400 or 2.4, as others have a decimal comma")
             except Unusable as reason:
                 notes.add(f"left out: {reason}", Row(row_id, "", "", "", ""))
                 continue

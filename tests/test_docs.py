@@ -51,7 +51,8 @@ def task_in(heading, folder):
 
 def test_the_countdown_task_grades_and_trains(checkout, prepared):
     section = task_in("Your own task", checkout)
-    (checkout / "countdown.jsonl").write_text(blocks(section, "json")[0])
+    for name in ("countdown.jsonl", "countdown_test.jsonl"):
+        (checkout / name).write_text(blocks(section, "json")[0])
     verify = runpy.run_path(str(checkout / "countdown.py"))["verify"]
     row = Row("", "", "", "", "", extra={"numbers": [3, 5, 7], "target": 22})
     for text, marks in {
@@ -82,6 +83,13 @@ def test_the_reasoning_gym_task_gives_full_marks_only_for_the_answer(checkout):
     write_lines(checkout / "saved.jsonl", test)
     launch("eval.py", "--reward", "gym_task.py", "--responses", "saved.jsonl", cwd=checkout)
     assert [line["core_reward"] for line in read_lines(checkout / "runs/eval/graded.jsonl")] == [1, 0] * 100
+
+
+@pytest.mark.slow
+def test_the_script_trains_and_returns_its_scores(checkout):
+    section = (ROOT / "docs" / "hacking.md").read_text().split("## From a script")[1]
+    script = blocks(section, "python")[0] + "print(scores['builtin:easy']['problems'])"
+    assert launch("-c", script, cwd=checkout).stdout.split()[-1] == "1000"
 
 
 def test_a_new_reward_sets_the_filter_and_d_max(checkout, tosses):

@@ -133,10 +133,12 @@ def test_a_version_1_folder_is_migrated_once_and_resumes(tmp_path, version1, mon
     assert [line["loss"] for line in metrics[1:3]] == pytest.approx(json.loads((tmp_path / "losses.json").read_text()))
 
 
-def test_a_version_2_folder_resumes(tmp_path):
-    shutil.copytree(ROOT / "tests" / "fixtures" / "version2", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize(("name", "more"), [("version2", {}), ("version2_lora_slices", dict(lora_rank=2, slice=2))])
+def test_a_version_2_folder_resumes(tmp_path, name, more):
+    """Release 0.4.0 wrote the second, with groups unfinished."""
+    shutil.copytree(ROOT / "tests" / "fixtures" / name, tmp_path, dirs_exist_ok=True)
     flags = dict(model="start", data="rows.jsonl", batch_size=2, rollout_batch=6, max_new_tokens=6, lr=0.01, kl=0.1)
-    metrics = read_lines(train(tmp_path / "run", flags, resume_anyway=True) / "metrics.jsonl")
+    metrics = read_lines(train(tmp_path / "run", flags | more, resume_anyway=True) / "metrics.jsonl")
     assert [line["loss"] for line in metrics] == pytest.approx(json.loads((tmp_path / "losses.json").read_text()))
 
 
