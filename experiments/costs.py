@@ -12,7 +12,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
@@ -153,7 +153,7 @@ def saving(cfg: Settings, out: Path) -> None:
     print(f"| a sync | {first['time_sync']:.2f} | |\n| a save | {second['time_save']:.1f} | |")
 
 
-MEASUREMENTS = {
+MEASUREMENTS: dict[str, Callable[[Settings, Path], None]] = {
     "memory": long_sequences,
     "rows": many_rows,
     "layouts": layouts,
