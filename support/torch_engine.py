@@ -151,9 +151,12 @@ def draw(slots: list[Slot], logits: Tensor, rows: list[int], temperature: float,
     logits, own = logits.float(), on_device(rows)  # [rows, V], [B]
     probs = logits.div_(temperature or 1.0).softmax(1)
     if top_p < 1:  # a token stays if those likelier than it add up to less
-        descending, order = probs.sort(1, descending=True)
+        for k in (256, 4096, probs.shape[1]):  # sorting them all would cost about as much as the pass
+            descending, order = probs.topk(min(k, probs.shape[1]))
+            if descending.sum(1).min() >= top_p:
+                break
         kept = descending * (descending.cumsum(1) - descending < top_p)
-        probs = probs.scatter(1, order, kept / kept.sum(1, keepdim=True))
+        probs.zero_().scatter_(1, order, kept / kept.sum(1, keepdim=True))
     if temperature:
         tokens = quantiles(probs, own, on_device([slot.rng.random() for slot in slots], torch.float64))
     else:

@@ -20,10 +20,10 @@ from helpers import (
 import rollout
 import sls
 from experiments.bench import reference
-from support.engine import Request
+from support.engine import Request, Rollout, Slot
 from support.model import full_weights, weight_files
 from support.scoring import Sequence, rescore
-from support.torch_engine import TorchEngine, quantiles
+from support.torch_engine import TorchEngine, draw, quantiles
 
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "wide"])
@@ -158,3 +158,13 @@ def test_a_token_is_drawn_where_the_whole_cumulative_distribution_passes_its_num
     cumulative = probs[rows].double().cumsum(1)
     assert (probs[rows, tokens] > 0).all()
     assert torch.equal(tokens[20:], (cumulative <= shares[:, None] * cumulative[:, -1:]).sum(1)[20:])
+
+
+@pytest.mark.parametrize("kept", [3, 1000, 5000])
+def test_top_p_keeps_as_many_tokens_as_it_takes_in_a_large_vocabulary(kept):
+    logits = -1e-5 * torch.arange(6000.0)[None]
+    probs = logits.double().softmax(1)[0]
+    slot = Slot(0, [], Rollout(), Mock(random=lambda: 1 - 1e-9))
+    draw([slot], logits, [0], 1.0, float(probs[:kept].sum() - probs[kept - 1] / 2))
+    assert slot.ids == [kept - 1]
+    assert slot.rollout.logps == pytest.approx([float((probs[kept - 1] / probs[:kept].sum()).log())], abs=1e-4)
