@@ -89,3 +89,9 @@ def test_the_search_climbs_to_the_best_rate_on_seed_0_and_reports_other_seeds():
     assert [(result["seed"], result["rates"]) for result in results[-3:]] == [
         (seed, {"sft": 1e-3, "grpo": 1e-5}) for seed in (1, 2, 3)
     ]
+
+
+@pytest.mark.parametrize("task", choosing.TASKS)
+def test_the_results_page_shows_what_the_committed_runs_give(tmp_path, task):
+    choosing.write_results(tmp_path / task, read_lines(ROOT / "docs" / "results" / f"choosing-{task}.jsonl"))
+    assert (tmp_path / f"{task}.md").read_text() in (ROOT / "docs" / "results.md").read_text()

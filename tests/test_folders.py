@@ -133,7 +133,9 @@ def test_a_version_1_folder_is_migrated_once_and_resumes(tmp_path, version1, mon
     assert [line["loss"] for line in metrics[1:3]] == pytest.approx(json.loads((tmp_path / "losses.json").read_text()))
 
 
-@pytest.mark.parametrize(("name", "more"), [("version2", {}), ("version2_lora_slices", dict(lora_rank=2, slice=2))])
+@pytest.mark.parametrize(
+    ("name", "more"), [("version2", {}), ("version2_lora_slices", dict(lora_rank=2, slice=2, rollout_batch=2))]
+)
 def test_a_version_2_folder_resumes(tmp_path, name, more):
     """Release 0.4.0 wrote the second, with groups unfinished."""
     shutil.copytree(ROOT / "tests" / "fixtures" / name, tmp_path, dirs_exist_ok=True)
