@@ -11,6 +11,7 @@ M is the share of a prompt's G rollouts that are correct, and D the standard dev
 Where we depart from the paper (Yang et al., 2026; docs/method.md has the reasons):
 - rho is taken per token, as in GRPO, where Eq. 14 prints a ratio of whole sequences.
 - The format reward's maximum is 2.0, as Eq. 7 adds up, where section 3.1 says 2.1.
+- Where a problem asks for its answer after `####` or the like, Eq. 6 takes that if there is no box.
 - Prompts that pass the filter queue up, so that every step has a full batch.
 - The gradient's norm is clipped at 1.
 """

@@ -239,7 +239,7 @@ def same_answer(answer: str, gold: str) -> bool:
         return is_close and (same_answer(rounded[1], gold) or same_answer(rounded[2], gold))
 
     has_unit = any(split_unit(side)[1] for side in (answer, gold))  # otherwise the m of 5 m may be a variable
-    has_unit |= bool(re.fullmatch(r"[-\d.,/]+", answer))  # though hardly in a gold answer that a number is given for
+    has_unit |= bool(re.fullmatch(r"[-\d.,/]+", answer))  # against a bare number, it is a unit too
     with_units = [side for side in (answer, gold) if split_unit(side, has_unit)[1]]
     if len({power for side in with_units for power in re.findall(r"\^\{?(-?\d)\}?$", side)}) > 1:  # area or volume
         return False
